@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Tiny models gain nothing from threads, and test processes share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Gives the path of a reference file, or skips the test where the file is absent."""
+
+    def find(name):
+        path = Path(__file__).parents[2] / "shared" / "data" / name
+        if not path.exists():
+            pytest.skip(f"the reference data ../shared/data/{name} is absent")
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder(tmp_path_factory):
+    import tiny
+
+    tok = tiny.tokenizer()
+    return tiny.save(tmp_path_factory.mktemp("gpt2"), tiny.gpt2(tok), tok)
+
+
+@pytest.fixture(scope="session")
+def t5_folder(tmp_path_factory):
+    import tiny
+
+    tok = tiny.tokenizer(appends_eos=True)
+    return tiny.save(tmp_path_factory.mktemp("t5"), tiny.t5(tok), tok)
