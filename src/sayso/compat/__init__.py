@@ -1,0 +1,1 @@
+"""The interfaces of Lamorel, classic TRL and trlx, translated onto the core."""
