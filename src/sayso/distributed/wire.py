@@ -1,0 +1,36 @@
+"""Pickling work for other processes."""
+
+import functools
+import io
+import sys
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+from sayso.errors import UsageError
+
+
+def pack(work: Any) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer).dump(work)
+    except Exception as error:
+        advice = "Keep files, locks, connections and the pool itself out of it"
+        raise UsageError(f"The work cannot be sent to other processes: {error}. {advice}.") from error
+    return buffer.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Also sends code from a module that was loaded by its path, which a worker could not import."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        module = sys.modules.get(obj.__module__) if isinstance(obj, FunctionType | type) else None
+        if module and getattr(module, "__file__", None) and not _importable(module.__name__.split(".")[0]):
+            cloudpickle.register_pickle_by_value(module)
+        return super().reducer_override(obj)
+
+
+@functools.cache
+def _importable(package: str) -> bool:
+    return package == "__main__" or any(finder.find_spec(package, None) for finder in sys.meta_path)

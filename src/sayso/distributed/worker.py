@@ -1,0 +1,69 @@
+"""A worker process: it runs the jobs that its launcher sends, and answers each with a result or a failure."""
+
+import faulthandler
+import os
+import pickle
+import runpy
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import cloudpickle
+
+from sayso.distributed.failure import Failure
+
+
+def serve(descriptor: int) -> None:
+    faulthandler.enable()  # a crash in native code then shows its traceback too
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    os.set_inheritable(descriptor, False)
+    pipe, name, more = Connection(descriptor), f"Worker {os.environ['RANK']}", True
+    with suppress(EOFError, OSError, KeyboardInterrupt):
+        while more:
+            path, job, more = pipe.recv()
+            answer = _answer(path, job, name)
+            sys.stdout.flush()
+            pipe.send(answer)
+    _leave_quietly()
+
+
+def run_as_main(arguments: Sequence[str]) -> None:
+    """Does what `python script.py ...` or `python -m module ...` would."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        if arguments[0] == "-m":
+            sys.argv = list(arguments[1:])
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = list(arguments)
+            sys.path.insert(0, os.path.dirname(os.path.realpath(arguments[0])))
+            runpy.run_path(arguments[0], run_name="__main__")
+    except SystemExit as exit:
+        if exit.code:
+            raise
+
+
+def _answer(path: list[str] | None, job: bytes, name: str) -> bytes | Failure:
+    if path is not None:
+        sys.path[:] = path
+    try:
+        return cloudpickle.dumps(pickle.loads(job)())
+    except BaseException as error:
+        trace = error.__traceback__
+        while trace and trace.tb_next and _is_plumbing(trace.tb_frame.f_globals):
+            trace = trace.tb_next
+        return Failure.of(error.with_traceback(trace), name)
+
+
+def _is_plumbing(module: dict) -> bool:
+    return module.get("__name__") in (__name__, "runpy")
+
+
+def _leave_quietly() -> None:
+    """The launcher has the answer. A signal now would only print a traceback from the interpreter's exit."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
