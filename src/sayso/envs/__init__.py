@@ -1,0 +1,28 @@
+"""Text environments: their contract, prompts, and those that sayso brings. Importing registers them."""
+
+import gymnasium as gym
+
+from sayso.envs import babyai
+from sayso.envs.batch import EnvBatch
+from sayso.envs.checker import check
+from sayso.envs.contract import EVALUATION_SEEDS, Outcome, Reply, View
+from sayso.envs.factory import make
+from sayso.envs.prompts import Prompt, get_prompt
+
+__all__ = [
+    "EVALUATION_SEEDS",
+    "EnvBatch",
+    "Outcome",
+    "Prompt",
+    "Reply",
+    "View",
+    "babyai",
+    "check",
+    "get_prompt",
+    "make",
+]
+
+gym.register("sayso/NamedDoor-v0", "sayso.envs.games:NamedDoor")
+gym.register("sayso/GuessNumber-v0", "sayso.envs.games:GuessNumber")
+gym.register("sayso/Prompts-v0", "sayso.envs.rlhf:Prompts")
+gym.register("sayso/TextWorld-v0", "sayso.envs.textworld:TextWorld")

@@ -1,0 +1,53 @@
+"""minigrid's level generator and bot have loops that may never end. These bound them from outside."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from minigrid.envs.babyai.core.roomgrid_level import RoomGridLevel
+from minigrid.utils.baby_ai_bot import BabyAIBot
+
+from sayso.errors import UsageError
+
+# A layout of the largest levels takes a few thousand random numbers.
+_DRAWS_TO_REDRAW = 200_000
+_DRAWS_TO_GIVE_UP = 1_000_000
+_SEARCHES_PER_STEP = 500
+
+
+@contextmanager
+def bounded_reset(level: Any) -> Iterator[None]:
+    """Keep a reset quiet, redraw a layout that has no place for the agent, and refuse impossible options."""
+    draw, counter = level._rand_int, itertools.count(1)
+
+    def counted(low: int, high: int) -> int:
+        draws = next(counter)
+        if draws >= _DRAWS_TO_GIVE_UP:
+            raise UsageError("no layout fits the level's options. Ask for fewer objects or a larger room.")
+        if draws % _DRAWS_TO_REDRAW == 0 and isinstance(level, RoomGridLevel):
+            raise RecursionError("stuck")  # minigrid's own signal to start the layout again
+        return draw(low, high)
+
+    level._rand_int = counted
+    try:
+        with redirect_stdout(None):
+            yield
+    finally:
+        del level._rand_int
+
+
+class BoundedBot(BabyAIBot):
+    """BabyAI's planner, which raises where it would plan in circles."""
+
+    searches = 0
+
+    def replan(self, action_taken: Any = None) -> Any:
+        self.searches = 0
+        return super().replan(action_taken)
+
+    def _breadth_first_search(self, *args: Any, **kwargs: Any) -> Any:
+        self.searches += 1
+        if self.searches > _SEARCHES_PER_STEP:
+            raise RuntimeError("its plan goes in circles")
+        return super()._breadth_first_search(*args, **kwargs)

@@ -1,0 +1,185 @@
+"""What a text environment gives an agent, read from Gymnasium's tuples and validated."""
+
+import math
+import reprlib
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import gymnasium as gym
+from gymnasium.spaces import Space
+
+from sayso.errors import SaysoError, UsageError
+
+# Training resets use seeds below this one, and evaluation uses the rest.
+EVALUATION_SEEDS = 2**30
+
+Transition = tuple[str, float, bool, bool, dict[str, Any]]
+
+_CONTRACT_KEYS = ("actions", "goal", "success", "token_rewards")
+
+
+@dataclass(frozen=True)
+class View:
+    """What the agent has before it acts."""
+
+    observation: str
+    actions: tuple[str, ...] | None = None  # None where the agent writes
+    goal: str | None = None  # the latest that the episode gave
+    info: Mapping[str, Any] = field(default_factory=dict)  # the rest of the environment's info
+    new_goal: bool = False  # the goal is not that of the step before
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What an action led to. At most one of `terminated` and `truncated` is true."""
+
+    view: View
+    reward: float
+    terminated: bool = False
+    truncated: bool = False
+    success: bool | None = None
+    token_rewards: tuple[float, ...] | None = None  # one for each token of a written action
+
+
+class Reply(str):
+    """A written action: its text, with the tokens that were sampled for it."""
+
+    tokens: tuple[int, ...]
+    pieces: tuple[str, ...]  # each token's text
+    finished: bool  # False if the limit on tokens cut it
+
+    def __new__(
+        cls, text: str, tokens: Sequence[int] = (), pieces: Sequence[str] = (), finished: bool = True
+    ) -> Self:
+        reply = super().__new__(cls, text)
+        reply.tokens, reply.pieces, reply.finished = tuple(tokens), tuple(pieces), finished
+        return reply
+
+
+class AnyText(Space[str]):
+    """The space of all strings. Gymnasium's Text space needs an alphabet and a longest length."""
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str)
+
+    def sample(self, mask: Any = None, probability: Any = None) -> str:
+        return ""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AnyText)
+
+
+class TextEnv(gym.Env[str, str]):
+    """A Gymnasium environment whose observations and actions are strings."""
+
+    observation_space = AnyText()
+    action_space = AnyText()
+
+
+@contextmanager
+def blame(culprit: str) -> Iterator[None]:
+    """Report a failure in the user's code as one message that says where it happened."""
+    try:
+        yield
+    except SaysoError as error:
+        raise type(error)(f"{culprit}: {error}") from error
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(frame.filename).name}, line {frame.lineno}"
+        raise UsageError(f"{culprit} raised {type(error).__name__}: {error} ({place})") from error
+
+
+def show(value: Any) -> str:
+    return f"{reprlib.repr(value)} ({type(value).__name__})"
+
+
+def plain(value: Any) -> Any:
+    """Python's own numbers and lists for those of numpy and torch."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def read_number(value: Any, name: str) -> float:
+    number = plain(value)
+    if hasattr(value, "shape") and math.prod(value.shape) == 1:
+        number = value.item()
+    if not hasattr(number, "__float__") or not math.isfinite(number):
+        raise UsageError(f"{name} must be a finite number, not {show(value)}.")
+    return float(number)
+
+
+def read_flag(value: Any, name: str) -> bool:
+    if plain(value) not in (False, True):
+        raise UsageError(f"{name} must be True or False, not {show(value)}.")
+    return bool(value)
+
+
+def read_token_rewards(values: Any, action: str, name: str) -> tuple[float, ...]:
+    if not isinstance(plain(values), list | tuple):
+        raise UsageError(f"{name} must be a list of numbers, not {show(values)}.")
+    if not isinstance(action, Reply):
+        raise UsageError(f"{name} has a number per token, but only a written action has tokens.")
+    if len(values) != len(action.tokens):
+        raise UsageError(f"{name} has {len(values)} numbers for a reply of {len(action.tokens)} tokens.")
+    return tuple(read_number(value, f"{name}, at token {at},") for at, value in enumerate(plain(values)))
+
+
+def read_reset(result: Any) -> View:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise UsageError(f"reset must return (observation, info), not {show(result)}.")
+    return _read_view(result[0], result[1], before=None, live=True)
+
+
+def read_step(result: Any, before: View, action: str) -> Outcome:
+    shape = "(observation, reward, terminated, truncated, info)"
+    if isinstance(result, tuple | list) and len(result) == 4:
+        raise UsageError(f"step returned 4 values, as the old gym did. It must return {shape}.")
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise UsageError(f"step must return {shape}, not {show(result)}.")
+    observation, reward, terminated, truncated, info = result
+    terminated, truncated = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
+    view = _read_view(observation, info, before, live=not (terminated or truncated))
+    success, by_token = info.get("success"), info.get("token_rewards")
+    return Outcome(
+        view,
+        read_number(reward, "the reward"),
+        terminated,
+        truncated and not terminated,
+        None if success is None else read_flag(success, 'info["success"]'),
+        None if by_token is None else read_token_rewards(by_token, action, 'info["token_rewards"]'),
+    )
+
+
+def _read_view(observation: Any, info: Any, before: View | None, live: bool) -> View:
+    if not isinstance(observation, str):
+        raise UsageError(f"the observation must be a string, not {show(observation)}.")
+    if not isinstance(info, Mapping):
+        raise UsageError(f"info must be a dict, not {show(info)}.")
+    goal = info.get("goal")
+    if goal is None:
+        goal = before.goal if before else None
+    elif not isinstance(goal, str):
+        raise UsageError(f'info["goal"] must be a string, not {show(goal)}.')
+    rest = {key: value for key, value in info.items() if key not in _CONTRACT_KEYS}
+    new_goal = before is not None and goal != before.goal
+    return View(str(observation), _read_actions(info.get("actions"), live), goal, rest, new_goal)
+
+
+def _read_actions(actions: Any, live: bool) -> tuple[str, ...] | None:
+    if actions is None:
+        return None
+    # A set is refused too: its order changes from one process to the next.
+    if not isinstance(plain(actions), list | tuple):
+        raise UsageError(f'info["actions"] must be a list of strings, not {show(actions)}.')
+    for action in actions:
+        if not isinstance(action, str) or not action.strip():
+            raise UsageError(f'info["actions"] must hold strings with some text, not {show(action)}.')
+    if live and len(actions) == 0:
+        raise UsageError(
+            'info["actions"] is empty, but the episode goes on. '
+            "Offer an action, end the episode, or leave the key out to have the agent write."
+        )
+    return tuple(map(str, actions)) or None

@@ -1,0 +1,130 @@
+"""Environments in subprocesses, which Gymnasium's AsyncVectorEnv starts and talks to."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+from gymnasium.vector import AsyncVectorEnv
+
+from sayso.envs.contract import Outcome, View, blame
+from sayso.envs.factory import Factory
+from sayso.envs.local import LocalEnvs, build_all
+from sayso.errors import SaysoError
+
+_SECONDS_TO_CLOSE = 10
+
+
+class RemoteEnvs:
+    """The methods of LocalEnvs, with the environments dealt out to processes."""
+
+    def __init__(self, factory: Factory, indices: Sequence[int], processes: int) -> None:
+        self._name = factory.id
+        hosts = [partial(_Host, factory, indices[start::processes]) for start in range(processes)]
+        try:
+            # A fork would inherit the threads and the CUDA state of the trainer.
+            self._vector = AsyncVectorEnv(hosts, shared_memory=False, context="spawn")
+        except (EOFError, OSError) as error:
+            raise SaysoError(
+                f"{self._name}: a process for parallel environments did not start. "
+                'A script must do its work under `if __name__ == "__main__":`.'
+            ) from error
+
+    def reset(self, seeds: Mapping[int, int]) -> dict[int, View]:
+        return self._ask("reset", seeds)
+
+    def step(self, actions: Mapping[int, str]) -> dict[int, Outcome]:
+        return self._ask("step", actions)
+
+    def expert(self, indices: Iterable[int]) -> dict[int, str]:
+        return self._ask("expert", dict.fromkeys(indices))
+
+    def snapshot(self, indices: Iterable[int]) -> dict[int, Any]:
+        return self._ask("snapshot", dict.fromkeys(indices))
+
+    def close(self) -> None:
+        if self._vector.closed:
+            return
+        try:
+            self._vector.call_async("close_envs")
+            self._vector.call_wait(_SECONDS_TO_CLOSE)
+        except (EOFError, OSError, multiprocessing.TimeoutError):
+            pass  # The process is dead or stuck, and there is nothing left to ask of it.
+        finally:
+            self._kill()
+
+    def _ask(self, method: str, request: Mapping[int, Any]) -> dict[int, Any]:
+        try:
+            answers = self._vector.call("serve", method, dict(request))
+        except (EOFError, OSError) as error:
+            raise SaysoError(f"{self._name}: {self._deaths()} during {method}.") from error
+        merged: dict[int, Any] = {}
+        for answer in map(cloudpickle.loads, answers):
+            if isinstance(answer, SaysoError):
+                raise answer
+            merged |= answer
+        return {index: merged[index] for index in request}
+
+    def _deaths(self) -> str:
+        processes = self._vector.processes
+        ended = multiprocessing.connection.wait([each.sentinel for each in processes], _SECONDS_TO_CLOSE)
+        self._kill()
+        return ", ".join(
+            f"environment process {number} ended with exit code {process.exitcode}"
+            for number, process in enumerate(processes)
+            if process.sentinel in ended
+        )
+
+    def _kill(self) -> None:
+        # Gymnasium's own close waits for an answer, which a dead or stuck process never gives.
+        self._vector.closed = True
+        for process, pipe in zip(self._vector.processes, self._vector.parent_pipes, strict=True):
+            process.kill()
+            process.join()
+            if pipe is not None:
+                pipe.close()
+
+
+class _Host(gym.Env):
+    """Holds one process's environments. A vector's own step would step them all, and batch their infos."""
+
+    observation_space = action_space = gym.spaces.Discrete(1)
+
+    def __init__(self, factory: Factory, indices: Sequence[int]) -> None:
+        self._factory = factory
+        self._indices = indices
+        self._envs: LocalEnvs | None = None  # Built late, since the vector also makes a host in the parent.
+
+    def serve(self, method: str, request: Mapping[int, Any]) -> bytes:
+        try:
+            if self._envs is None:
+                _follow_parent()
+                self._envs = build_all(self._factory, self._indices)
+            own = {index: value for index, value in request.items() if index in self._indices}
+            answer = getattr(self._envs, method)(own)
+            with blame(f"{self._factory.id}: sending the result of {method} from its process"):
+                return cloudpickle.dumps(answer)
+        except SaysoError as error:
+            return cloudpickle.dumps(error)
+
+    def close_envs(self) -> None:
+        if self._envs is not None:
+            self._envs.close()
+
+
+def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, and end when it does, even in the middle of a step."""
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=wait, daemon=True).start()

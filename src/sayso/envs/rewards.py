@@ -1,0 +1,91 @@
+"""The user's reward function, called on a batch of replies and held to its contract."""
+
+import inspect
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sayso.envs.contract import blame, plain, read_flag, read_number, read_token_rewards, show
+from sayso.envs.tables import show_names
+from sayso.errors import UsageError
+from sayso.importing import find_callable
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int  # among the rows of its source, from 1
+    prompt: str
+    columns: Mapping[str, Any]  # the others
+
+    def get(self, name: str) -> Any:
+        """A column's value, under its name in any letter case. None where this row lacks it."""
+        alike = (value for key, value in self.columns.items() if str(key).casefold() == name.casefold())
+        return self.columns[name] if name in self.columns else next(alike, None)
+
+
+class RewardFunction:
+    def __init__(self, reward: Callable[..., Any] | str, columns: Sequence[str]) -> None:
+        self._function = find_callable(reward, "reward") if isinstance(reward, str) else reward
+        if not callable(self._function):
+            raise UsageError(f"reward must be a function or module:callable, not {show(reward)}.")
+        self._arguments = _match_arguments(self._function, [*columns, "prompts", "replies"])
+
+    def require(self, columns: Sequence[str], source: str) -> None:
+        """Refuse a second source of rows that lacks a column which the function needs."""
+        with blame(source):
+            _match_arguments(self._function, [*columns, "prompts", "replies"])
+
+    def __call__(self, rows: Sequence[Row], replies: Sequence[str]) -> list[tuple[float, dict[str, Any]]]:
+        """Each reply's reward, and the info that goes with it."""
+        own = {"prompts": [row.prompt for row in rows], "replies": list(replies)}
+        kwargs = {
+            argument: own[name] if name in own else [row.get(name) for row in rows]
+            for argument, name in self._arguments.items()
+        }
+        with blame("the reward function"):
+            verdicts = plain(self._function(**kwargs))
+            if not isinstance(verdicts, Iterable) or isinstance(verdicts, str | Mapping | set):
+                raise UsageError(f"it must return a list with a reward for each reply, not {show(verdicts)}.")
+            verdicts = list(verdicts)
+        if len(verdicts) != len(replies):
+            raise UsageError(
+                f"the reward function returned {len(verdicts)} rewards for {len(replies)} replies."
+            )
+        return list(map(_read_verdict, verdicts, rows, replies))
+
+
+def _match_arguments(function: Callable[..., Any], offered: Sequence[str]) -> dict[str, str]:
+    """For each argument that the function takes, the column that fills it. Letter case is ignored."""
+    parameters = inspect.signature(function).parameters.values()
+    spelling = {name.casefold(): name for name in offered}
+    arguments = {}
+    for each in parameters:
+        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            continue
+        name = each.name if each.name in offered else spelling.get(each.name.casefold())
+        if name is not None:
+            arguments[each.name] = name
+        elif each.default is each.empty:
+            raise UsageError(
+                f"the reward function needs {each.name!r}, which is not a column. "
+                f"Its arguments may be named {show_names(offered)}."
+            )
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        arguments |= {name: name for name in offered if name not in arguments.values()}
+    return arguments
+
+
+def _read_verdict(verdict: Any, row: Row, reply: str) -> tuple[float, dict[str, Any]]:
+    whose = f"for row {row.number} ({reprlib.repr(row.prompt)})"
+    info: dict[str, Any] = {}
+    if isinstance(verdict, Mapping):
+        if "reward" not in verdict:
+            raise UsageError(f"the dict {whose} has no key 'reward'. It has {show_names(verdict)}.")
+        if verdict.get("success") is not None:
+            info["success"] = read_flag(verdict["success"], f"the success {whose}")
+        verdict = verdict["reward"]
+    if isinstance(plain(verdict), list | tuple):
+        info["token_rewards"] = read_token_rewards(verdict, reply, f"the reward {whose}")
+        return sum(info["token_rewards"], 0.0), info
+    return read_number(verdict, f"the reward {whose}"), info
