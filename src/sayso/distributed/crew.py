@@ -50,6 +50,11 @@ class Meeting:
     first_rank: int  # of this machine's workers
 
 
+def check_workers(workers: int) -> None:
+    if not isinstance(workers, int) or not 1 <= workers <= MOST_WORKERS:
+        raise UsageError(f"workers must be from 1 to {MOST_WORKERS} on one machine, not {workers!r}.")
+
+
 class Member:
     """One worker process, which leads a process group of its own so that its children end with it."""
 
@@ -118,8 +123,7 @@ class Crew:
         meeting: Meeting | None = None,
         cwd: str | Path | None = None,
     ) -> None:
-        if not isinstance(workers, int) or not 1 <= workers <= MOST_WORKERS:
-            raise UsageError(f"workers must be a whole number from 1 to {MOST_WORKERS}, not {workers!r}.")
+        check_workers(workers)
         meeting = meeting or Meeting(LOOPBACK, 0, workers, 0)
         self._store = serve_store(meeting.host, meeting.port) if meeting.first_rank == 0 else None
         port = self._store.port if self._store else meeting.port
