@@ -9,13 +9,15 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that environments and the command's checks start without torch.
 _HOMES = {
-    "load": "sayso.model",
+    "load": "sayso.training.trained",
     "Loss": "sayso.model",
     "ValueHead": "sayso.model",
     "pool": "sayso.distributed.pool",
     "train": "sayso.training.api",
     "evaluate": "sayso.training.api",
-    "load_agent": "sayso.training.api",
+    "export": "sayso.training.export",
+    "load_agent": "sayso.training.trained",
+    "Algorithm": "sayso.training.methods",
 }
 _PACKAGES = ("algorithms", "envs")
 

@@ -1,0 +1,144 @@
+"""The `sayso` command. Each subcommand imports what it needs, so that mistakes are reported at once."""
+
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import sayso
+from sayso.errors import SaysoError, UsageError
+
+app = typer.Typer(
+    help="Train Hugging Face language models to act, by reinforcement learning.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
+AgentName = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, an export or a model's name.")]
+Which = Annotated[str, typer.Option(help="last, best or an update's number.")]
+Greedy = Annotated[bool, typer.Option("--greedy", help="Take the likeliest action, and do not sample.")]
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, typer.Argument(help="A built-in recipe's name, or a YAML file.")],
+    overrides: Overrides = None,
+) -> None:
+    """Train an agent. The same command again resumes the run."""
+    folder = sayso.train(recipe, overrides or [])
+    if os.environ.get("RANK", "0") == "0":
+        print(f"Done. See {folder / 'report.html'}, or run: sayso eval {folder}")
+
+
+@app.command("eval")
+def evaluate(
+    run: AgentName,
+    overrides: Overrides = None,
+    episodes: Annotated[int, typer.Option(help="How many held-out levels to play.")] = 200,
+    greedy: Greedy = False,
+    checkpoint: Which = "last",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")] = False,
+) -> None:
+    """Measure an agent on levels that training never uses."""
+    with _output_to_stderr():
+        found = sayso.evaluate(run, overrides or [], episodes=episodes, greedy=greedy, checkpoint=checkpoint)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(found) if as_json else _printable(_describe(found)))
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write the adapter alone, for PEFT.")] = False,
+    checkpoint: Which = "last",
+) -> None:
+    """Write a run's model as a folder that plain transformers loads."""
+    print(sayso.export(run, folder, adapter=adapter, checkpoint=checkpoint))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def launch(
+    script: Annotated[str, typer.Argument(help="A Python script.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own.")
+    ] = None,
+    run_as: Annotated[
+        str | None, typer.Option("--as", help="trl or trlx: the library that it imports.")
+    ] = None,
+    config_file: Annotated[
+        Path | None, typer.Option("--config_file", "--config-file", help="An accelerate or DeepSpeed file.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option("--workers", "--num_processes", help="How many processes.")
+    ] = None,
+) -> None:
+    """Run a script in one process or several."""
+    from sayso.distributed.script import launch_script
+
+    raise typer.Exit(
+        launch_script(script, arguments or [], config_file=config_file, run_as=run_as, workers=workers)
+    )
+
+
+@app.command()
+def doctor() -> None:
+    """Print versions, devices and precision, and try an exchange between two processes."""
+    from sayso.distributed.doctor import diagnose
+
+    for label, text in diagnose():
+        print(f"{label:<14}{text}")
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("sayso").setLevel(logging.INFO)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app(prog_name="sayso")
+    except SaysoError as error:
+        print(f"error: {_printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _describe(found: dict[str, Any]) -> str:
+    def figure(summary: dict[str, Any], name: str) -> str:
+        interval = summary[f"{name}_interval"]
+        return f"{name} {summary[name]:.3f}" + (" ({:.3f} to {:.3f})".format(*interval) if interval else "")
+
+    def line(summary: dict[str, Any]) -> str:
+        figures = [figure(summary, name) for name in ("success", "return", "kl") if name in summary]
+        return f"{', '.join(figures)} over {summary['episodes']} episodes"
+
+    tasks = [f"  {task}: {line(summary)}" for task, summary in found.get("tasks", {}).items()]
+    return "\n".join([f"{line(found)}, with 95% intervals", *tasks])
+
+
+def _printable(text: str) -> str:
+    """Messages quote files and environments, whose escape codes must not reach a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Environments print as they like, also from C code and from other processes."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)

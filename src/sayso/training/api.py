@@ -1,0 +1,82 @@
+"""`sayso.train` and `sayso.evaluate`. They import torch only once the settings have passed their checks."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sayso.errors import UsageError
+from sayso.training.checkpoints import MOMENTS, WEIGHTS
+from sayso.training.checks import check_playing, check_training
+from sayso.training.config import Config
+from sayso.training.origin import find_origin
+from sayso.training.run_folder import RunFolder
+from sayso.training.settings import Override, load_config
+
+T = TypeVar("T")
+Source = str | os.PathLike[str]
+
+
+def train(recipe: Source, *overrides: Override | list[str], **settings: Any) -> Path:
+    """Train as `sayso train` does, or go on with the same run, and return the run folder.
+
+    Settings are "key=value" strings, dicts (nested, or with dotted keys) and keyword arguments.
+    """
+    config = load_config(recipe, _listed(overrides, settings))
+    folder = RunFolder(str(config.output))
+    checkpoint = folder.resumable(config)
+    if checkpoint is not None:
+        checkpoint.verify(WEIGHTS, MOMENTS)
+        if checkpoint.state["update"] > config.updates:
+            raise UsageError(
+                f"{folder.path} is at update {checkpoint.state['update']}, past updates={config.updates}"
+            )
+    check_training(config)
+
+    from sayso.training.jobs import train_as_worker
+
+    _on_workers(train_as_worker, config)
+    return folder.path
+
+
+def evaluate(
+    source: Source,
+    *overrides: Override | list[str],
+    episodes: int = 200,
+    greedy: bool = False,
+    checkpoint: str | int = "last",
+    **settings: Any,
+) -> dict[str, Any]:
+    """Play held-out levels with a run's agent, an export or a bare model, as `sayso eval` does."""
+    if not 1 <= episodes <= 1_000_000:
+        raise UsageError(f"episodes must be between 1 and 1,000,000, not {episodes}")
+    origin = find_origin(source, _listed(overrides, settings), checkpoint)
+    writes = check_playing(origin.config).actions is None
+
+    from sayso.training.jobs import evaluate_as_worker
+
+    job = functools.partial(
+        evaluate_as_worker, origin=origin, episodes=episodes, greedy=greedy, writes=writes
+    )
+    return _on_workers(job, origin.config)
+
+
+def _listed(overrides: tuple[Override | list[str], ...], settings: dict[str, Any]) -> list[Override]:
+    return [x for each in overrides for x in (each if isinstance(each, list | tuple) else [each])] + [
+        settings
+    ]
+
+
+def _on_workers(job: Callable[[Config], T], config: Config) -> T:
+    from sayso.distributed.launch import run_workers
+    from sayso.distributed.team import launched
+
+    if launched() or (
+        config.workers == 1 and not config.distributed.restarts and not config.distributed.shard
+    ):
+        return job(config)
+    settings = config.distributed
+    return run_workers(
+        job, config, workers=config.workers, restarts=settings.restarts, timeout=settings.timeout
+    )

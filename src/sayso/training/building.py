@@ -1,0 +1,109 @@
+"""From a Config to the agent, sources and learners that it describes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from sayso.distributed.spread import load_spread
+from sayso.distributed.team import Team
+from sayso.model import LanguageModel, ValueHead
+from sayso.training.agent import Agent
+from sayso.training.config import Config
+from sayso.training.data_source import Data
+from sayso.training.environments import Environments
+from sayso.training.ilql import GuidedAgent, IlqlLearner, QHeads
+from sayso.training.language_agent import LanguageAgent
+from sayso.training.learner import Learner, PolicyLearner
+from sayso.training.methods import BUILT_IN, find_algorithm
+from sayso.training.optimiser import Optimiser
+from sayso.training.rollouts import Player
+from sayso.training.seeds import derive
+from sayso.training.sources import Groups, Segments, Source
+from sayso.training.transcripts import read_transcripts
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A way of learning, used from the update numbered `start` until the next stage's."""
+
+    start: int
+    source: Source
+    learner: Learner
+
+
+def build_agent(config: Config, team: Team, *, reference: bool, **model_objects: Any) -> Agent:
+    """The agent as training starts. `model_objects` replace what `model.name` would load."""
+    settings = config.model.model_dump()
+    settings |= {"model": settings.pop("name"), "device": team.devices(config.model.device), **model_objects}
+    with seeded(config):
+        lm, frozen = load_spread(
+            team,
+            shard=config.distributed.shard,
+            offload=config.distributed.offload,
+            reference=reference,
+            heads=lambda lm: _heads(config, lm),
+            **settings,
+        )
+    return (GuidedAgent if config.algorithm.name == "ilql" else LanguageAgent)(lm, frozen, config)
+
+
+def build_stages(config: Config, agent: Agent, envs: Environments, optimiser: Optimiser) -> list[Stage]:
+    algorithm, cloning = find_algorithm(config.algorithm.name), config.algorithm.clone_updates
+    if algorithm is None:
+        assert isinstance(agent, GuidedAgent)
+        kind, learner = "data" if config.data.path else "groups", IlqlLearner(config, optimiser, agent)
+        main = Stage(cloning, _source(kind, config, agent, envs), learner)
+    else:
+        source = _source(algorithm.source, config, agent, envs, bootstrap=algorithm.critic)
+        main = Stage(cloning, source, PolicyLearner(config, optimiser, agent, algorithm))
+    if not cloning:
+        return [main]
+    # A penalty to the untrained reference would work against the demonstrations.
+    plain = config.model_copy(update={"algorithm": config.algorithm.model_copy(update={"kl": 0.0})})
+    imitation = PolicyLearner(plain, optimiser, agent, BUILT_IN["sft"])
+    return [Stage(0, _source("demonstrations", config, agent, envs), imitation), main]
+
+
+def environment_count(config: Config) -> int:
+    """`env.count`, raised to a whole group where it is less."""
+    algorithm = find_algorithm(config.algorithm.name)
+    grouped = algorithm is None or algorithm.source == "groups"
+    return max(config.env.count, config.algorithm.group_size if grouped else 1)
+
+
+@contextmanager
+def seeded(config: Config) -> Iterator[None]:
+    """New weights depend on the run's seed alone, and the caller's random state stays as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive(config.seed, "weights"))
+        yield
+
+
+def glam_head(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(inputs, 1024), nn.Sigmoid(), nn.Linear(1024, 1024), nn.Sigmoid(), nn.Linear(1024, outputs)
+    )
+
+
+def _heads(config: Config, lm: LanguageModel) -> dict[str, nn.Module]:
+    algorithm = find_algorithm(config.algorithm.name)
+    with seeded(config):
+        if algorithm is None:
+            return {"q": QHeads(lm.hidden_size, lm.model.get_output_embeddings().out_features)}
+        if not algorithm.critic:
+            return {}
+        if config.policy.value_head == "glam":
+            return {"value": glam_head(lm.hidden_size, 1).append(nn.Flatten(-2))}
+        return {"value": ValueHead(lm.hidden_size)}
+
+
+def _source(kind: str, config: Config, agent: Agent, envs: Environments, bootstrap: bool = False) -> Source:
+    if kind == "groups":
+        return Groups(Player(agent, envs), config, bootstrap=bootstrap)
+    if kind == "segments" or not config.data.path:
+        return Segments(Player(agent, envs, expert=kind == "demonstrations"), config, bootstrap=bootstrap)
+    return Data(read_transcripts(config.data, needs_rewards=kind == "data"), agent, config)

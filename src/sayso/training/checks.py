@@ -1,0 +1,52 @@
+"""Finding a user's mistakes before a model loads. The quickest checks come first."""
+
+import logging
+import os
+
+from sayso.envs.batch import EnvBatch
+from sayso.envs.contract import View
+from sayso.envs.prompts import get_prompt
+from sayso.errors import UsageError
+from sayso.training.classifier import with_classifier
+from sayso.training.config import Config, template_of
+from sayso.training.run_folder import RunFolder
+from sayso.training.transcripts import read_transcripts
+
+
+def check_playing(config: Config, *, expert: bool = False) -> View:
+    """Check the prompt, the environment and the model's name, and give a first view."""
+    get_prompt(template_of(config))
+    with EnvBatch(config.env.id, with_classifier(config.env), [0]) as envs:
+        view = envs.reset({0: 0})[0]
+        if expert:
+            envs.expert([0])
+    if not RunFolder(config.model.name).exists():
+        from sayso.model import check_source
+
+        check_source(config.model.name)
+    if config.model.adapter and not os.path.isdir(config.model.adapter):
+        raise UsageError(f"model.adapter: there is no folder {config.model.adapter}")
+    return view
+
+
+def check_training(config: Config) -> None:
+    settings = config.algorithm
+    imitates = settings.name == "sft" or settings.clone_updates > 0
+    if config.data.path:
+        read_transcripts(config.data, needs_rewards=settings.name == "ilql")
+    try:
+        check_playing(config, expert=imitates and not config.data.path)
+    except UsageError as error:
+        if "expert_action" not in str(error):
+            raise
+        raise UsageError(f"{error} Or give demonstrations in a file, as data.path.") from error
+
+    from sayso.training.methods import find_algorithm
+
+    algorithm = find_algorithm(settings.name)
+    if config.data.path and not imitates and algorithm is not None and algorithm.source != "demonstrations":
+        raise UsageError(
+            f"{settings.name} does not read data.path. Use sft, ilql or algorithm.clone_updates."
+        )
+    if algorithm is None and (settings.entropy or settings.kl):
+        logging.getLogger("sayso").warning("%s ignores algorithm.entropy and algorithm.kl", settings.name)

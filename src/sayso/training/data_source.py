@@ -1,0 +1,54 @@
+"""A data set as a source of episodes."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+from sayso.errors import UsageError
+from sayso.training.agent import Agent
+from sayso.training.config import Config
+from sayso.training.episodes import Episode, Situation, Step
+from sayso.training.seeds import derive
+from sayso.training.sources import Batch, Source
+from sayso.training.transcripts import Transcript
+
+
+class Data(Source):
+    """`data.batch` rows an update, shuffled anew for each pass. The update's number is the position."""
+
+    def __init__(self, transcripts: Sequence[Transcript], agent: Agent, config: Config) -> None:
+        self.transcripts = transcripts
+        self.agent = agent
+        self.config = config
+        self.digest = derive(
+            [(turn.view.observation, turn.action, turn.reward) for t in transcripts for turn in t]
+        )
+        self.order: tuple[int, list[int]] = (-1, [])
+
+    def collect(self, update: int) -> Batch:
+        size = self.config.data.batch
+        return Batch([self._episode(place) for place in range(update * size, (update + 1) * size)], [])
+
+    def state(self) -> dict[str, Any]:
+        return {"digest": self.digest}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if state["digest"] != self.digest:
+            raise UsageError(
+                f"{self.config.data.path} has changed since this run began. Choose a new output."
+            )
+
+    def _episode(self, place: int) -> Episode:
+        count = len(self.transcripts)
+        lap, offset = divmod(place, count)
+        if self.order[0] != lap:
+            self.order = (
+                lap,
+                random.Random(derive(self.config.seed, "data", lap)).sample(range(count), count),
+            )
+        row = self.order[1][offset]
+        steps: list[Step] = []
+        for turn in self.transcripts[row]:
+            decision = self.agent.demonstrate(Situation(tuple(steps), turn.view), turn.action, turn.finished)
+            steps.append(Step(turn.view, decision, turn.reward))
+        return Episode(tuple(steps), seed=row, group=place, stop="end")

@@ -1,0 +1,60 @@
+"""What a user names as an agent: a run folder, an export or a bare model."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sayso.errors import UsageError
+from sayso.training.checkpoints import WEIGHTS, Checkpoint
+from sayso.training.config import Config
+from sayso.training.run_folder import CONFIG, RunFolder
+from sayso.training.settings import Override, apply
+
+# What an export needs beyond its weights to act as its run did.
+POLICY_FILE = "sayso.json"
+POLICY_FORMAT = 1
+
+# Where a run was trained says nothing about the machine that now reads it.
+HERE = {
+    "workers": 1,
+    "model.device": "auto",
+    "distributed": {"shard": False, "offload": False, "restarts": 0},
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    config: Config
+    checkpoint: Checkpoint | None = None
+
+
+def find_origin(
+    source: str | os.PathLike[str], overrides: Sequence[Override] = (), which: str | int = "last"
+) -> Origin:
+    folder = RunFolder(source)
+    if folder.path.joinpath(CONFIG).exists() or folder.checkpoints.root.exists():
+        config, checkpoint = folder.config([HERE, *overrides]), folder.checkpoint(which)
+        checkpoint.verify(WEIGHTS)
+        return Origin(config, checkpoint)
+    if which != "last":
+        raise UsageError(f"{source} is not a run folder, so it has no checkpoint {which!r}")
+    policy = read_policy(folder.path)
+    return Origin(apply(policy.get("config", {}), [{"model.name": os.fspath(source)}, *overrides]))
+
+
+def read_policy(folder: Path) -> dict[str, Any]:
+    """An export's policy file. It is empty for any other model."""
+    path = folder / POLICY_FILE
+    if not os.path.isfile(path):
+        return {}
+    try:
+        policy = json.loads(path.read_bytes())
+        version = policy["format"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is damaged: {error}") from error
+    if version != POLICY_FORMAT:
+        raise UsageError(f"{path} has format {version}; this sayso reads {POLICY_FORMAT}. Upgrade sayso.")
+    return policy

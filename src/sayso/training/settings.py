@@ -1,0 +1,202 @@
+"""From a recipe and `key=value` overrides to a checked Config, and back to YAML."""
+
+import difflib
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from sayso.errors import UsageError
+from sayso.training.config import FORMAT, Config, LoraConfig, template_of
+
+Tree = dict[str, Any]
+Override = str | Mapping[str, Any]
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+
+# Settings that may change while a run stays the same run.
+INCIDENTAL = (
+    "output",
+    "updates",
+    "workers",
+    "model.device",
+    "model.token_budget",
+    "model.gradient_checkpointing",
+    "env.parallel",
+    "checkpoint",
+    "eval",
+    "distributed",
+    "log",
+)
+
+
+def load_config(recipe: str | os.PathLike[str], overrides: Sequence[Override] = ()) -> Config:
+    """Read a built-in recipe, a YAML file or a run folder's config, and name its output folder."""
+    path = _find_recipe(str(recipe))
+    config = apply(read_yaml(path), overrides)
+    prompt = config.prompt.model_copy(update={"template": template_of(config)})
+    return config.model_copy(update={"output": config.output or _folder_name(path, config), "prompt": prompt})
+
+
+def apply(base: Tree, overrides: Sequence[Override]) -> Config:
+    changes: Tree = {}
+    for override in overrides:
+        changes = _merge(changes, _parse(override))
+    old_env, new_env = base.get("env"), changes.get("env")
+    if isinstance(old_env, dict) and isinstance(new_env, dict) and "id" in new_env:
+        # A recipe's arguments belong to the recipe's environment.
+        kept = old_env.get("kwargs", {}) if new_env["id"] == old_env.get("id") else {}
+        base = {**base, "env": {**old_env, "kwargs": kept}}
+    return _validate(_merge(base, changes))
+
+
+def read_yaml(path: Path) -> Tree:
+    try:
+        tree = OmegaConf.to_container(OmegaConf.load(path), resolve=False)
+    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UsageError(f"cannot read {path}: {error}") from error
+    if not isinstance(tree, dict) or not tree:
+        raise UsageError(f"{path} holds no settings. Write them as `key: value` lines.")
+    if tree.get("format", FORMAT) != FORMAT:
+        raise UsageError(f"{path} has format {tree['format']}; this sayso reads {FORMAT}. Upgrade sayso.")
+    return _parse(cast(Tree, tree))
+
+
+def to_yaml(config: Config) -> str:
+    return OmegaConf.to_yaml(plain(config.model_dump()))
+
+
+def differences(stored: Config, requested: Config) -> list[str]:
+    """The settings that would make `requested` another run."""
+    old, new = _defining(stored.model_dump()), _defining(requested.model_dump())
+    return [
+        f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}"
+        for key in sorted(old | new)
+        if old.get(key) != new.get(key)
+    ]
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def known_keys() -> list[str]:
+    keys = [key for key, _ in flatten(Config().model_dump())]
+    return keys + [f"model.lora.{name}" for name in LoraConfig.model_fields]
+
+
+def _find_recipe(name: str) -> Path:
+    built_in = {path.stem: path for path in RECIPES.glob("*.yaml")}
+    for path in (built_in.get(name), Path(name), Path(name, "config.yaml")):
+        if path is not None and path.is_file():
+            return path
+    raise UsageError(f"{name!r} is neither a file nor a built-in recipe ({', '.join(sorted(built_in))})")
+
+
+def _parse(override: Override) -> Tree:
+    if not isinstance(override, str):
+        tree: Tree = {}
+        for key, value in override.items():
+            for part in reversed(str(key).split(".")):
+                value = {part: value}
+            tree = _merge(tree, value)
+        return tree
+    if "=" not in override:
+        raise UsageError(f"{override!r} is not a setting. Write it as key=value.")
+    try:
+        return cast(Tree, OmegaConf.to_container(OmegaConf.from_dotlist([override]), resolve=False))
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UsageError(
+            f"cannot read {override!r}. Put text with : {{ or [ in quotes: key='\"text\"'"
+        ) from error
+
+
+def _merge(base: Tree, changes: Mapping[str, Any]) -> Tree:
+    # omegaconf's merge cannot carry the functions and tables that Python callers put in env.kwargs.
+    merged = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, Mapping) and isinstance(merged.get(key), dict)
+        merged[key] = _merge(merged[key], value) if nested else value
+    return merged
+
+
+def _validate(tree: Tree) -> Config:
+    try:
+        config = Config.model_validate(tree)
+    except ValidationError as error:
+        raise UsageError(_explain(error)) from None
+    # A run is also read from other working directories.
+    folders = {
+        key: os.path.abspath(value)
+        for key, value in config.model.model_dump(include={"name", "adapter"}).items()
+        if value and os.path.isdir(value)
+    }
+    return config.model_copy(update={"model": config.model.model_copy(update=folders)})
+
+
+def _explain(error: ValidationError) -> str:
+    keys = known_keys()
+    problems: dict[str, str] = {}
+    for problem in error.errors():
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            key = next(flatten({key: problem["input"]}))[0]
+            same_name = [known for known in keys if known.endswith("." + key.rpartition(".")[2])]
+            near = difflib.get_close_matches(key, keys, 1, 0.8) or same_name
+            problems[key] = f"unknown key {key}" + (f" (did you mean {near[0]}?)" if near else "")
+        elif problem["type"] == "value_error":
+            problems[key] = f"{key}.{problem['ctx']['error']}"
+        else:
+            # A union reports once for each of its members, under the member's name.
+            key = max((known for known in keys if f"{key}.".startswith(f"{known}.")), key=len, default=key)
+            wanted = problem["msg"].removeprefix("Input should be ")
+            if problem["type"] == "model_type":
+                wanted = f"a section, set as {key}.KEY=VALUE"
+            start = (
+                f"{problems[key]}, or" if key in problems else f"{key}={problem['input']!r:.200}: expected"
+            )
+            problems[key] = f"{start} {wanted}"
+    return "; ".join(problems.values())
+
+
+def plain(tree: Tree) -> Tree:
+    """Objects from a Python caller are recorded by name."""
+
+    def name(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        named = value if hasattr(value, "__qualname__") else type(value)
+        return f"{named.__module__}:{named.__qualname__}"
+
+    return json.loads(json.dumps(tree, default=name))
+
+
+def _defining(tree: Tree) -> Tree:
+    skipped = tuple(f"{key}." for key in INCIDENTAL)
+    return {
+        key: value for key, value in flatten(plain(tree)) if not f"{key}.".startswith(skipped) and value != {}
+    }
+
+
+def _folder_name(recipe: Path, config: Config) -> str:
+    # Defaults are left out, so that a key added by a later release renames no folder.
+    defaults = _defining(Config().model_dump())
+    chosen = {
+        key: value for key, value in _defining(config.model_dump()).items() if value != defaults.get(key)
+    }
+    chosen.pop("seed", None)
+    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
+    return os.path.join("runs", f"{recipe.stem}-{digest}-seed{config.seed}")

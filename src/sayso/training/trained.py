@@ -1,0 +1,115 @@
+"""Opening what training stored, as an agent or as a model."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import sayso.model
+from sayso.distributed.team import Team
+from sayso.envs.contract import View, read_reset
+from sayso.errors import UsageError
+from sayso.training.agent import Agent
+from sayso.training.building import build_agent
+from sayso.training.config import Config
+from sayso.training.episodes import Decision, Situation, Step
+from sayso.training.language_agent import LanguageAgent
+from sayso.training.origin import Origin, find_origin, read_policy
+from sayso.training.run_folder import RunFolder
+from sayso.training.seeds import derive
+from sayso.training.settings import Override
+from sayso.training.weights import restore_weights
+
+
+def starting_agent(config: Config, team: Team, *, reference: bool) -> Agent:
+    """The agent before a run's first update. `model.name` may be an earlier run or its export."""
+    name = config.model.name
+    if not RunFolder(name).exists():
+        agent = build_agent(config, team, reference=reference)
+        agent.restore(read_policy(Path(name)).get("agent", {}))
+        return agent
+    earlier = language_agent(find_origin(name, [{"model.device": "cpu"}]))
+    agent = build_agent(
+        config, team, reference=reference, model=merged(earlier), tokenizer=earlier.lm.tokenizer
+    )
+    agent.restore(earlier.state())
+    return agent
+
+
+def open_agent(origin: Origin, team: Team, *, reference: bool = False) -> Agent:
+    agent = starting_agent(origin.config, team, reference=reference)
+    if origin.checkpoint is not None:
+        restore_weights(agent, origin.checkpoint, team)
+    return agent
+
+
+def language_agent(origin: Origin) -> LanguageAgent:
+    if origin.config.policy.kind != "language":
+        raise UsageError(
+            f"this run's agent is no language model: it has policy.kind={origin.config.policy.kind}"
+        )
+    agent = open_agent(origin, Team.alone())
+    assert isinstance(agent, LanguageAgent)
+    return agent
+
+
+def merged(agent: LanguageAgent) -> Any:
+    """The agent's plain transformers model, with any adapter added into it. The agent is spent."""
+    model = agent.lm.model
+    if hasattr(model, "merge_and_unload"):
+        model = model.merge_and_unload()
+    return model.requires_grad_()
+
+
+def load(model: Any, tokenizer: Any = None, **options: Any) -> sayso.model.LanguageModel:
+    """Load a model to score, sample or train: a hub name, a folder, a run folder or a transformers object.
+
+    docs/scoring.md lists the options.
+    """
+    if not isinstance(model, str | os.PathLike) or not RunFolder(model).exists():
+        return sayso.model.load(model, tokenizer, **options)
+    origin = find_origin(
+        model, [{"model.device": "cpu", "model.precision": options.get("precision", "auto")}]
+    )
+    agent = language_agent(origin)
+    own = {"special_tokens": origin.config.model.special_tokens, "heads": dict(agent.lm.heads)}
+    return sayso.model.load(merged(agent), tokenizer or agent.lm.tokenizer, **(own | options))
+
+
+class TrainedAgent:
+    """An agent to call from a program. It remembers the episode until `reset`."""
+
+    def __init__(self, agent: Agent, seed: int = 0) -> None:
+        self._agent = agent
+        self._seed = seed
+        self._draws = 0
+        self._steps: list[Step] = []
+        self.last: Decision | None = None
+
+    def act(
+        self,
+        observation: str,
+        actions: Sequence[str] | None = None,
+        goal: str | None = None,
+        *,
+        greedy: bool = True,
+    ) -> str:
+        """The agent's choice among `actions`, or what it writes where there are none."""
+        view: View = read_reset((observation, {"actions": actions, "goal": goal}))
+        self._draws += 1
+        (self.last,) = self._agent.decide(
+            [Situation(tuple(self._steps), view, derive(self._seed, self._draws))], greedy
+        )
+        self._steps.append(Step(view, self.last, 0.0))
+        return self.last.action
+
+    def reset(self) -> None:
+        self._steps = []
+
+
+def load_agent(
+    source: str | os.PathLike[str], *overrides: Override, checkpoint: str | int = "last"
+) -> TrainedAgent:
+    """The agent of a run folder, an export or a bare model, with its prompt and policy."""
+    origin = find_origin(source, overrides, checkpoint)
+    return TrainedAgent(open_agent(origin, Team.alone()), origin.config.seed)
