@@ -1,0 +1,157 @@
+"""Sampling continuations. Each step is a pass over a tree in which only the leaves are new."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sayso.errors import SaysoError, UsageError
+from sayso.model.batching import cut
+from sayso.model.cache import Cache
+from sayso.model.network import Network
+from sayso.model.records import Generation, Ids, Reason
+from sayso.model.sampling import check_temperature, draw, narrowed, tempered
+from sayso.model.scoring import CHUNK_LOGITS
+from sayso.model.tokens import Codec
+from sayso.model.tree import Line, Tree
+
+Adjust = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The distribution to sample, and when to stop."""
+
+    max_new_tokens: int
+    min_new_tokens: int
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    stop: tuple[str, ...]
+    end_tokens: Ids
+    adjust: Adjust | None
+
+    def __post_init__(self) -> None:
+        check_temperature(self.temperature)
+        if self.max_new_tokens < 1:
+            raise UsageError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
+        if not 0 <= self.min_new_tokens <= self.max_new_tokens:
+            raise UsageError(f"min_new_tokens must be from 0 to max_new_tokens, not {self.min_new_tokens}.")
+        if self.top_k is not None and self.top_k < 0:
+            raise UsageError(f"top_k must be positive, or 0 for all tokens, not {self.top_k}.")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise UsageError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        if not all(isinstance(string, str) and string for string in self.stop):
+            raise UsageError(f"stop takes strings that are not empty, not {self.stop!r}.")
+
+
+@dataclass
+class Sample:
+    """A continuation while it is written."""
+
+    context: Ids
+    spaces: str  # those that the context's text ended with
+    stream: np.random.Generator
+    tokens: Ids = ()
+    logprobs: list[float] = field(default_factory=list)
+    reason: Reason | None = None
+
+
+class Writer:
+    """Extends samples until each has a reason to stop."""
+
+    def __init__(self, network: Network, codec: Codec, sampling: Sampling, budget: int, cache: Cache) -> None:
+        self.network = network
+        self.codec = codec
+        self.sampling = sampling
+        self.budget = budget
+        self.cache = cache
+
+    def write(self, samples: Sequence[Sample]) -> list[Generation]:
+        for group in self._groups(samples):
+            live = group
+            while live:
+                for part in self._parts(live):
+                    self._step(part)
+                live = [sample for sample in live if sample.reason is None]
+            self.cache.trim()
+        return [self._result(sample) for sample in samples]
+
+    def _groups(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        """Samples that advance together: as many as the cache and one chunk of logits have room for."""
+        config = self.network.anatomy.config
+        token_bytes = 8 * getattr(config, "hidden_size", 1024) * max(len(self.network.anatomy.blocks), 1)
+        on_cpu = self.network.runner.device.type == "cpu"
+        room = max(self.cache.budget / token_bytes, self.budget * (4 if on_cpu else 16))
+        most = min(max(CHUNK_LOGITS // self.codec.vocabulary_size, 1), self.budget)
+        groups: list[list[Sample]] = [[]]
+        used = 0
+        for sample in sorted(samples, key=lambda sample: sample.context):
+            new_context = not groups[-1] or groups[-1][-1].context != sample.context
+            if len(groups[-1]) == most or (new_context and used > room):
+                groups.append([])
+                used = 0
+            groups[-1].append(sample)
+            used += self.sampling.max_new_tokens + new_context * len(sample.context)
+        return groups
+
+    def _parts(self, live: list[Sample]) -> list[list[Sample]]:
+        """The passes of one step. Only the first step has whole contexts to compute, except in rows."""
+        layout = self.network.layout.name
+        if live[0].tokens and layout != "rows":
+            return [live]
+        parts = cut([(sample.context, (sample.tokens,)) for sample in live], layout, self.budget)
+        return [[live[index] for index in part] for part in parts]
+
+    def _step(self, samples: list[Sample]) -> None:
+        lines = [self.network.line(sample.context, sample.tokens) for sample in samples]
+        tree = Tree([Line(line.source, line.tokens, len(line.tokens) - 1) for line in lines])
+        logprobs = self.network(tree, partial(self._distribution, len(samples[0].tokens)), self.cache)
+        tokens = draw(logprobs, tree.rows, [sample.stream for sample in samples])
+        chosen = logprobs[torch.from_numpy(tree.rows).to(tokens.device), tokens]
+        if not chosen.isfinite().all():
+            raise SaysoError("No token can be sampled: the logits are NaN, or all of them are -inf.")
+        for sample, token, logprob in zip(samples, tokens.tolist(), chosen.tolist(), strict=True):
+            sample.tokens += (token,)
+            sample.logprobs.append(logprob)
+            sample.reason = self._reason(sample)
+
+    def _distribution(self, written: int, hidden: Tensor) -> Tensor:
+        settings = self.sampling
+        logits = self.network.runner.logits(hidden)
+        if settings.adjust is not None:
+            logits = settings.adjust(logits, hidden)
+        if written < settings.min_new_tokens:
+            logits[:, list(settings.end_tokens)] = -torch.inf
+        return narrowed(tempered(logits, settings.temperature), settings.top_k, settings.top_p)
+
+    def _reason(self, sample: Sample) -> Reason | None:
+        if sample.tokens[-1] in self.sampling.end_tokens:
+            return "end"
+        if self.sampling.stop and self._stop_at(self._text(sample.tokens, sample.spaces)) is not None:
+            return "stop"
+        if len(sample.tokens) == self.sampling.max_new_tokens:
+            return "length"
+        length = len(sample.tokens) + self.codec.causal * len(sample.context)
+        return "window" if length == self.codec.window else None
+
+    def _text(self, tokens: Ids, spaces: str) -> str:
+        if self.codec.tokenizer is None:
+            return ""
+        # Special tokens are spelled out, since a stop string may be one.
+        return self.codec.decode(tokens, special_tokens=bool(self.sampling.stop)).removeprefix(spaces)
+
+    def _stop_at(self, text: str) -> int | None:
+        return min((text.index(string) for string in self.sampling.stop if string in text), default=None)
+
+    def _result(self, sample: Sample) -> Generation:
+        assert sample.reason is not None
+        text = self._text(sample.tokens[: -1 if sample.reason == "end" else None], sample.spaces)
+        if self.sampling.stop:
+            text = self.codec.without_special_tokens(text[: self._stop_at(text)])
+        return Generation(
+            text, list(sample.tokens), torch.tensor(sample.logprobs), sample.reason, sample.context
+        )

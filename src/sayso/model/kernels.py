@@ -1,0 +1,80 @@
+"""Faster ways to compute some layers, which give the same numbers up to rounding."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+Kernel = Callable[[Any, Tensor], Tensor]
+_LARGE_WEIGHT = 2**17
+_MANY_ROWS = 8
+
+
+def faster_kernels(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, Kernel]]:
+    """The modules that have a faster forward, each with that function."""
+    found: list[tuple[nn.Module, Kernel]] = []
+    for module in modules:
+        if type(module) is NewGELUActivation:
+            found.append((module, _gelu))
+        elif type(module) in (nn.Linear, Conv1D) and prefers_onednn():
+            found += [(module, _linear)] * (math.prod(module.weight.shape) >= _LARGE_WEIGHT)  # type: ignore[arg-type]
+    return found
+
+
+@cache
+def prefers_onednn() -> bool:
+    """torch multiplies float32 with MKL, which leaves AMD's AVX-512 unused. oneDNN uses it."""
+    abilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return (
+        "AMD" in abilities.get("cpu_name", "")
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+def _gelu(module: nn.Module, inputs: Tensor) -> Tensor:
+    return nn.functional.gelu(inputs, approximate="tanh")
+
+
+def _linear(module: Any, inputs: Tensor) -> Tensor:
+    weight = module.weight
+    plain = type(weight) in (nn.Parameter, Tensor) and weight.dtype == inputs.dtype == torch.float32
+    large = inputs.numel() >= _MANY_ROWS * inputs.shape[-1]
+    if not (plain and large and inputs.is_cpu) or torch.is_autocast_enabled("cpu"):
+        return type(module).forward(module, inputs)
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs = _Product.apply(rows, weight.t() if isinstance(module, Conv1D) else weight, module.bias)
+    return outputs.view(*inputs.shape[:-1], -1)
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`inputs @ weight.T + bias`, by oneDNN."""
+    dense = weight if weight.t().is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(inputs, dense, bias, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs if context.needs_input_grad[1] else None, weight)
+        return product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = context.saved_tensors
+        for_inputs, for_weight, for_bias = context.needs_input_grad
+        # Applied again, so that gradients of gradients work too.
+        multiply = _Product.apply
+        if not for_weight:
+            of_weight = None
+        elif weight.is_contiguous():
+            of_weight = multiply(gradient.t(), inputs.t(), None)
+        else:
+            of_weight = multiply(inputs.t(), gradient.t(), None).t()
+        of_inputs = multiply(gradient, weight.t(), None) if for_inputs else None
+        return of_inputs, of_weight, gradient.sum(0) if for_bias else None

@@ -1,0 +1,182 @@
+"""From a name or a transformers model to a policy."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from sayso.errors import UsageError
+from sayso.importing import import_extra
+from sayso.model import adapters, devices, sources
+from sayso.model.adapters import Lora
+from sayso.model.anatomy import Anatomy
+from sayso.model.devices import Device
+from sayso.model.network import Network
+from sayso.model.policy import LanguageModel
+from sayso.model.selfcheck import choose_layout
+from sayso.model.sources import Name
+from sayso.model.tokens import Codec
+
+_CPU_BUDGET, _GPU_BUDGET = 2048, 8192
+
+
+def load(
+    model: Any,
+    tokenizer: Any = None,
+    *,
+    precision: str = "auto",
+    device: Device | Sequence[Device] = "auto",
+    heads: Mapping[str, nn.Module] | None = None,
+    special_tokens: bool = True,
+    truncate: str | None = None,
+    layout: str | None = None,
+    token_budget: int | None = None,
+    cache_mb: float = 512,
+    lora: Lora | Mapping[str, Any] | None = None,
+    adapter: Name | None = None,
+    quantize: str | None = None,
+    train_blocks: int | None = None,
+    freeze_embeddings: bool = False,
+    gradient_checkpointing: bool = False,
+    pretrained: bool = True,
+    trust_remote_code: bool = False,
+) -> LanguageModel:
+    """Make a policy of a hub name, a folder, or a transformers or PEFT model, which is used in place.
+
+    docs/models.md describes each option.
+    """
+    _check_choice("precision", precision, devices.PRECISIONS)
+    _check_choice("truncate", truncate, (None, "left", "right"))
+    _check_choice("layout", layout, (None, "tree", "shared_encoder", "rows"))
+    _check_choice("quantize", quantize, (None, "nf4"))
+    if (token_budget is not None and token_budget < 1) or cache_mb < 0:
+        raise UsageError(
+            f"token_budget must be above 0 and cache_mb at least 0, not {token_budget}, {cache_mb}."
+        )
+    lora = adapters.as_lora(lora)
+    named = isinstance(model, str | os.PathLike)
+    if not named:
+        _check_object(model, quantize, pretrained)
+    elif base := sources.adapter_base(model):
+        if adapter is not None:
+            raise UsageError(f"{os.fspath(model)!r} is an adapter already, so adapter cannot be given too.")
+        model, adapter = base, model
+    _check_adapters(model, lora, adapter)
+    targets = devices.resolve(device) if named or device != "auto" else _devices_of(model)
+    precision = devices.choose_precision(precision, targets)
+    tokenizer = _tokenizer(tokenizer, [adapter, model if named else None], trust_remote_code)
+    if named:
+        # Frozen weights need no float32 master copy.
+        lean = precision == "bfloat16" and bool(lora or adapter) and targets[0].type != "cpu"
+        dtype = torch.bfloat16 if lean else torch.float32
+        options = _quantization(precision, targets, pretrained) if quantize else {}
+        model = sources.read_model(model, dtype, pretrained, trust_remote_code, **options)
+    model = _choose_trained(model, lora, adapter, train_blocks, freeze_embeddings)
+    _set_types(model, precision)
+    _place(model, targets)
+
+    layout, hidden_size = choose_layout(model, precision, layout)
+    network = Network(model, precision, layout, gradient_checkpointing)
+    codec = Codec(network.anatomy, tokenizer, special_tokens, truncate)
+    budget = token_budget or (_GPU_BUDGET if targets[0].type == "cuda" else _CPU_BUDGET)
+    lm = LanguageModel(network, codec, hidden_size, budget, cache_mb)
+    for name, head in (heads or {}).items():
+        lm.add_head(name, head)
+    return lm
+
+
+def _check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def _check_object(model: Any, quantize: str | None, pretrained: bool) -> None:
+    if not isinstance(model, nn.Module) or not hasattr(model, "generate"):
+        raise UsageError(
+            "model must be a name, a folder, or a causal or encoder-decoder model with a language-modelling "
+            f"head, not a {type(model).__name__}."
+        )
+    if quantize or not pretrained:
+        raise UsageError("quantize and pretrained=False need a model's name or folder, not a loaded model.")
+
+
+def _check_adapters(model: Any, lora: Lora | None, adapter: Name | None) -> None:
+    if sum([lora is not None, adapter is not None, hasattr(model, "peft_config")]) > 1:
+        raise UsageError("A model takes one adapter: a new one (lora), a saved one (adapter), or its own.")
+    if adapter is not None:
+        sources.check_adapter(adapter)
+
+
+def _tokenizer(given: Any, homes: Sequence[Name | None], trust_remote_code: bool) -> Any:
+    if given is None:
+        given = next((home for home in homes if home is not None and sources.has_tokenizer(home)), None)
+    return sources.read_tokenizer(given, trust_remote_code) if isinstance(given, str | os.PathLike) else given
+
+
+def _devices_of(model: nn.Module) -> list[torch.device]:
+    """A model that has been placed stays where it is. One that is simply on the CPU takes the best device."""
+    found = list(dict.fromkeys(p.device for p in model.parameters() if not p.is_meta))
+    if _is_placed(model) or found != [torch.device("cpu")]:
+        return found or [torch.device("cpu")]
+    return devices.resolve("auto")
+
+
+def _is_placed(model: Any) -> bool:
+    return bool(getattr(model, "hf_device_map", None) or getattr(model, "is_quantized", False))
+
+
+def _place(model: Any, targets: Sequence[torch.device]) -> None:
+    if _is_placed(model) or set(targets) == {parameter.device for parameter in model.parameters()}:
+        return
+    if len(targets) == 1:
+        model.to(targets[0])
+    else:
+        from accelerate import dispatch_model
+
+        base = Anatomy(model).base
+        dispatch_model(base, devices.device_map(base, targets))
+
+
+def _quantization(precision: str, targets: Sequence[torch.device], pretrained: bool) -> dict[str, Any]:
+    from accelerate.utils import get_max_memory
+    from transformers import BitsAndBytesConfig
+
+    if not pretrained:
+        raise UsageError("quantize needs pretrained weights.")
+    import_extra("bitsandbytes", "quantize")
+    compute = getattr(torch, precision)
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute)
+    if len(targets) == 1:
+        return {"quantization_config": config, "device_map": {"": targets[0]}}
+    memory = {name: size for name, size in get_max_memory().items() if name in [t.index for t in targets]}
+    return {"quantization_config": config, "device_map": "balanced", "max_memory": memory}
+
+
+def _choose_trained(
+    model: Any, lora: Lora | None, adapter: Name | None, train_blocks: int | None, freeze_embeddings: bool
+) -> Any:
+    if lora is not None:
+        model = adapters.add_lora(model, lora)
+    if adapter is not None:
+        model = adapters.continue_adapter(model, os.fspath(adapter))
+    if train_blocks is not None:
+        adapters.freeze_below(Anatomy(model), train_blocks)
+    if freeze_embeddings:
+        adapters.freeze_vocabulary(Anatomy(model))
+    return model
+
+
+def _set_types(model: Any, precision: str) -> None:
+    """Trained weights and the vocabulary head are float32 in any precision."""
+    head = model.get_output_embeddings()
+    in_head = {id(parameter) for parameter in head.parameters()} if head is not None else set()
+    for tensor in (*model.parameters(), *model.buffers()):
+        exact = precision == "float32" or tensor.requires_grad or id(tensor) in in_head
+        if exact and tensor.dtype in (torch.float16, torch.bfloat16):
+            tensor.data = tensor.data.float()
+    for module in model.modules():
+        # This path of bitsandbytes repacks 4-bit weights in a form that gradients cannot pass through.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False

@@ -1,0 +1,25 @@
+"""Changes to a model that last for one pass, so that it stays a plain transformers model in between."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+Patch = tuple[Any, str, Any]  # an object, the name of an attribute, and its value meanwhile
+_ABSENT = object()
+
+
+@contextmanager
+def patched(patches: Iterable[Patch]) -> Iterator[None]:
+    undo = []
+    try:
+        for owner, name, value in patches:
+            attributes = vars(owner)
+            undo.append((attributes, name, attributes.get(name, _ABSENT)))
+            attributes[name] = value
+        yield
+    finally:
+        for attributes, name, value in reversed(undo):
+            if value is _ABSENT:
+                del attributes[name]
+            else:
+                attributes[name] = value

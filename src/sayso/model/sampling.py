@@ -1,0 +1,79 @@
+"""From logits to a distribution, and from a distribution to tokens."""
+
+import hashlib
+import math
+import operator
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from sayso.errors import UsageError
+from sayso.model.records import Ids
+
+Seed = int | Sequence[int] | None
+
+
+def check_temperature(temperature: float) -> None:
+    if not 0 <= temperature < math.inf:
+        raise UsageError(f"temperature must be 0 or more, not {temperature}.")
+
+
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    """[N, V] log-probabilities. At temperature 0, the likeliest token has all the mass."""
+    if temperature == 0:
+        return torch.full_like(logits, -torch.inf).scatter(-1, logits.argmax(-1, keepdim=True), 0.0)
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def narrowed(logprobs: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
+    """Keep the k likeliest tokens, and of those the fewest that hold `top_p` of the mass."""
+    size = logprobs.shape[-1]
+    top_k = min(top_k or size, size)
+    if top_k == size and top_p in (None, 1):
+        return logprobs
+    best, tokens = logprobs.topk(top_k)
+    if top_p is not None and top_p < 1:
+        shares = best.softmax(-1)
+        best = best.masked_fill(shares.cumsum(-1) - shares >= top_p, -torch.inf)
+    return torch.full_like(logprobs, -torch.inf).scatter(-1, tokens, best.log_softmax(-1))
+
+
+def draw(logprobs: Tensor, rows: np.ndarray, streams: Sequence[np.random.Generator]) -> Tensor:
+    """A token for each stream, from its row of [N, V] log-probabilities.
+
+    An exponential race picks a block of tokens, and another a token in it. Unlike inverting the
+    cumulative sum, rounding errors hardly ever change the winner, and it takes only 2 √V random numbers.
+    """
+    side = math.isqrt(logprobs.shape[-1] - 1) + 1
+    blocks = pad(logprobs.exp(), (0, side * side - logprobs.shape[-1])).view(-1, side, side)
+    times = np.stack([stream.standard_exponential((2, side)) for stream in streams]).astype(np.float32)
+    noise = torch.from_numpy(times).to(logprobs.device).clamp_min(1e-30)
+    index = torch.from_numpy(rows).to(logprobs.device)
+    block = (blocks.sum(-1)[index] / noise[:, 0]).argmax(-1)
+    return block * side + (blocks[index, block] / noise[:, 1]).argmax(-1)
+
+
+def context_seeds(contexts: Sequence[Ids], seed: Seed) -> list[int]:
+    """A seed for each context.
+
+    One seed is mixed with each context's tokens, and with how often that context came before. So other
+    contexts change nothing, and repeats get samples of their own. None draws from torch's generator.
+    """
+    if seed is None:
+        seed = int(torch.randint(2**62, ()))
+    if np.ndim(seed):
+        seeds = [operator.index(value) % 2**64 for value in seed]  # type: ignore[union-attr]
+        if len(seeds) != len(contexts):
+            raise UsageError(f"There are {len(contexts)} contexts but {len(seeds)} seeds.")
+        return seeds
+    seen: Counter[Ids] = Counter()
+    seeds = []
+    for context in contexts:
+        name = repr((operator.index(seed), seen[context], context))  # type: ignore[arg-type]
+        seeds.append(int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest()))
+        seen[context] += 1
+    return seeds

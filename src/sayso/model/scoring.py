@@ -1,0 +1,185 @@
+"""Log-probabilities, heads and reductions for a batch of contexts and candidates."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from sayso.errors import UsageError
+from sayso.model.batching import cut
+from sayso.model.cache import Cache
+from sayso.model.layouts import take
+from sayso.model.network import Network
+from sayso.model.records import Encoded, Ids, Output
+from sayso.model.sampling import tempered
+from sayso.model.tiling import positions
+from sayso.model.tree import Tree
+
+CHUNK_LOGITS = 2**25
+_CHUNKS_KEPT = 2  # for the backward pass, which computes any others again
+
+Columns = dict[tuple[str, str], Tensor]  # by kind and name
+_LOGPROBS = ("logprobs", "")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to read from the model."""
+
+    temperature: float = 1.0
+    heads: tuple[str, ...] = ()
+    token_heads: tuple[str, ...] = ()
+    reduce: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    kl_to: Network | None = None
+
+
+def score_batch(
+    network: Network,
+    batch: Sequence[Encoded],
+    request: Request,
+    budget: int,
+    cache: Cache | None = None,
+    bounded: bool = False,
+) -> Output:
+    """Run a batch in packs of `budget` tokens. If `bounded`, several packs do not keep their activations."""
+    if not batch:
+        reduced = [*request.reduce, *(["kl"] if request.kl_to else [])]
+        heads = {name: [] for name in request.token_heads} | dict.fromkeys(request.heads, torch.zeros(0))
+        return Output([], [], heads, {name: [] for name in reduced})
+    # A context without candidates is still run, for its heads.
+    pairs = [(context, candidate) for context, candidates in batch for candidate in candidates or [()]]
+    packs = cut([(context, (candidate,)) for context, candidate in pairs], network.layout.name, budget)
+    results = []
+    for members in packs:
+        pack = Pack(network, [pairs[index] for index in members], request)
+        results.append(network(pack.tree, pack.read, cache, bounded and len(packs) > 1))
+        if cache is not None:
+            cache.trim()
+    columns = {key: torch.cat([result[key] for result in results]) for key in results[0]}
+    order = np.concatenate(packs)
+    return _assemble(columns, batch, order, np.array([len(candidate) for _, candidate in pairs])[order])
+
+
+def score_with_reuse(
+    network: Network, batch: Sequence[Encoded], request: Request, budget: int, cache: Cache
+) -> Output:
+    """Answer from earlier results where there are any."""
+    if request.reduce or request.kl_to or not batch:
+        return score_batch(network, batch, request, budget, cache)
+    options = (request.temperature, request.heads, request.token_heads)
+    found: dict[Encoded, Any] = {item: cache.result((item, options)) for item in batch}
+    missing = [item for item, result in found.items() if result is None]
+    computed = score_batch(network, missing, request, budget, cache)
+    for index, item in enumerate(missing):
+        found[item] = computed.select(index)
+        cache.keep_result((item, options), found[item])
+    return Output.join([found[item] for item in batch])
+
+
+class Pack:
+    """The pairs of context and candidate that one pass computes."""
+
+    def __init__(self, network: Network, pairs: Sequence[tuple[Ids, Ids]], request: Request) -> None:
+        self.network = network
+        self.request = request
+        # A candidate's last token predicts nothing, so only a token head needs it fed.
+        fed = slice(None if request.token_heads else -1)
+        lines = [network.line(context, candidate[fed]) for context, candidate in pairs]
+        self.tree = Tree(lines)
+        counts = np.array([len(line.tokens) - line.first for line in lines])
+        offsets = positions(counts)
+        self.first_rows = self.tree.rows[offsets == 0]
+        predicts = offsets < np.repeat([len(candidate) for _, candidate in pairs], counts)
+        self.predicting, self.token_rows = np.unique(self.tree.rows[predicts], return_inverse=True)
+        self.targets = np.array([token for _, candidate in pairs for token in candidate], np.int64)
+        self.other = None if request.kl_to is None else self._other_logprobs(request.kl_to)
+
+    @torch.no_grad()
+    def _other_logprobs(self, other: Network) -> Tensor:
+        logits = other(self.tree, lambda hidden: other.runner.logits(take(hidden, self.predicting)))
+        return tempered(logits, self.request.temperature)
+
+    def read(self, hidden: Tensor) -> Columns:
+        columns = self._vocabulary(take(hidden, self.predicting))
+        if self.request.heads:
+            distinct, rows = np.unique(self.first_rows, return_inverse=True)
+            states = take(hidden, distinct)
+            columns |= {("head", name): take(self._head(name, states), rows) for name in self.request.heads}
+        for name in self.request.token_heads:
+            columns["token_head", name] = take(self._head(name, hidden), self.tree.rows)
+        return columns
+
+    def _head(self, name: str, hidden: Tensor) -> Tensor:
+        return _per_row(self.network.heads[name](hidden), len(hidden), f"The head {name!r}")
+
+    def _vocabulary(self, hidden: Tensor) -> Columns:
+        """Everything that needs logits, a chunk of rows at a time."""
+        if not len(hidden) and not self.request.reduce and self.other is None:
+            return {_LOGPROBS: hidden.sum(-1)}
+        size = max(CHUNK_LOGITS // self.network.anatomy.vocabulary_size, 1)
+        chunks = hidden.split(size)
+        chunk_of_token = self.token_rows // size
+        results = []
+        for number, chunk in enumerate(chunks):
+            compute = partial(self._chunk, start=number * size, tokens=chunk_of_token == number)
+            if torch.is_grad_enabled() and number < len(chunks) - _CHUNKS_KEPT:
+                compute = partial(checkpoint, compute, use_reentrant=False, preserve_rng_state=False)
+            results.append(compute(chunk))
+        if len(results) == 1:
+            return results[0]
+        back = np.argsort(np.argsort(chunk_of_token, kind="stable"))
+        return {key: take(torch.cat([result[key] for result in results]), back) for key in results[0]}
+
+    def _chunk(self, hidden: Tensor, start: int, tokens: np.ndarray) -> Columns:
+        logprobs = tempered(self.network.runner.logits(hidden), self.request.temperature)
+        rows = self.token_rows[tokens] - start
+        columns = {_LOGPROBS: take(logprobs.flatten(), rows * logprobs.shape[1] + self.targets[tokens])}
+        for name, reduce in self.request.reduce.items():
+            columns["reduced", name] = take(
+                _per_row(reduce(logprobs), len(hidden), f"reduce[{name!r}]"), rows
+            )
+        if self.other is not None:
+            other = self.other[start : start + len(hidden)].to(logprobs.device)
+            gaps = torch.where(logprobs.isneginf(), 0.0, logprobs - other)
+            columns["reduced", "kl"] = take((logprobs.exp() * gaps).sum(-1), rows)
+        return columns
+
+
+def _per_row(result: Any, rows: int, maker: str) -> Tensor:
+    if not isinstance(result, Tensor) or result.shape[:1] != (rows,):
+        got = f"shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+        raise UsageError(f"{maker} must return a tensor with a row for each of {rows} inputs, not {got}.")
+    return result
+
+
+def _assemble(columns: Columns, batch: Sequence[Encoded], order: np.ndarray, lengths: np.ndarray) -> Output:
+    """Columns hold the pairs in `order`, and `lengths` are their candidates' in that order."""
+    places = np.argsort(order)
+    starts = [0, *accumulate(len(candidates) or 1 for _, candidates in batch)]
+    members = [places[a:b][: len(item[1])] for (a, b), item in zip(pairwise(starts), batch, strict=True)]
+
+    def nested(column: Tensor, sizes: np.ndarray) -> list[list[Tensor]]:
+        parts = column.split(sizes.tolist())
+        return [[parts[place] for place in group.tolist()] for group in members]
+
+    logprobs = columns[_LOGPROBS]
+    owners = torch.from_numpy(np.repeat(np.arange(len(order)), lengths)).to(logprobs.device)
+    # Long candidates would lose digits in a running float32 sum. MPS has no float64.
+    exact = logprobs if logprobs.is_mps else logprobs.double()
+    sums = exact.new_zeros(len(order)).index_add(0, owners, exact).float()
+    scores = take(sums, np.concatenate(members)).split([len(group) for group in members])
+    output = Output(list(scores), nested(logprobs, lengths), {}, {})
+    for (kind, name), column in columns.items():
+        if kind == "head":
+            output.heads[name] = take(column, places[starts[:-1]])
+        elif kind == "token_head":
+            output.heads[name] = nested(column, lengths + 1)
+        elif kind == "reduced":
+            output.reduced[name] = nested(column, lengths)
+    return output
