@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ EVALUATION_SEEDS = 2**30
 
 Transition = tuple[str, float, bool, bool, dict[str, Any]]
 
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _CONTRACT_KEYS = ("actions", "goal", "success", "token_rewards")
 
 
@@ -88,9 +90,17 @@ def blame(culprit: str) -> Iterator[None]:
     except SaysoError as error:
         raise type(error)(f"{culprit}: {error}") from error
     except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{Path(frame.filename).name}, line {frame.lineno}"
-        raise UsageError(f"{culprit} raised {type(error).__name__}: {error} ({place})") from error
+        raise UsageError(f"{culprit} raised {type(error).__name__}: {error}{_place(error)}") from error
+
+
+def _place(error: Exception) -> str:
+    """The last line of the user's own files that ran, or else that of a library."""
+    ours = (str(Path(__file__).parents[1]), "<")
+    frames = [
+        each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(ours)
+    ]
+    frames = [each for each in frames if not each.filename.startswith(_LIBRARIES)] or frames
+    return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
 
 
 def show(value: Any) -> str:

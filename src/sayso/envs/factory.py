@@ -13,6 +13,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from sayso.envs.babyai.guards import check_sizes
 from sayso.envs.babyai.text import TEXT_OPTIONS, BabyAIText, needs_text
 from sayso.envs.contract import TextEnv, blame, show
 from sayso.envs.options import suggest
@@ -35,16 +36,18 @@ class Factory:
     kwargs: Mapping[str, Any]
 
     def build(self) -> Any:
-        wording = {key: value for key, value in self.kwargs.items() if key in self._text_options()}
+        wording = {key: value for key, value in self.kwargs.items() if self._is_level and key in TEXT_OPTIONS}
         rest = {key: value for key, value in self.kwargs.items() if key not in wording}
         with blame(self.id):
+            if self._is_level:
+                check_sizes(rest)
             env = self._construct(rest)
             require_methods(env)
             return BabyAIText(env, **wording) if needs_text(env) else env
 
-    def _text_options(self) -> tuple[str, ...]:
-        is_level = isinstance(self.source, EnvSpec) and self.source.id.startswith(("BabyAI-", "MiniGrid-"))
-        return TEXT_OPTIONS if is_level else ()
+    @property
+    def _is_level(self) -> bool:
+        return isinstance(self.source, EnvSpec) and self.source.id.startswith(("BabyAI-", "MiniGrid-"))
 
     def _construct(self, kwargs: dict[str, Any]) -> Any:
         try:
@@ -62,8 +65,8 @@ class Factory:
 
     def _no_such_option(self, key: str) -> str:
         creator: Any = self.source.entry_point if isinstance(self.source, EnvSpec) else self.source
-        known = [*_keywords(load_env_creator(creator) if isinstance(creator, str) else creator)]
-        known += self._text_options()
+        known = _keywords(load_env_creator(creator) if isinstance(creator, str) else creator)
+        known = [*dict.fromkeys([*TEXT_OPTIONS, *known])] if self._is_level else known
         hint = suggest(key, known) or f" Its options: {', '.join(known) or 'none'}."
         return f"env.kwargs has {key!r}, which this environment does not take.{hint}"
 

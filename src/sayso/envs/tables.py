@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,7 @@ def _read_path(path: Path, names: tuple[str, ...]) -> _Records:
     text = _read_text(path)
     if suffix in (".csv", ".tsv"):
         return _read_csv(text, names)
-    if suffix == ".json" and text.lstrip().startswith("["):
+    if suffix != ".txt" and text.lstrip().startswith("["):
         return _read_object(_parse_json(text, first_line=1))
     lines = ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     return ((f"line {at}", line if suffix == ".txt" else _parse_json(line, at)) for at, line in lines)
@@ -110,7 +111,9 @@ def _read_text(path: Path) -> str:
         raise UsageError(f"it cannot be read: {error.strerror}.") from error
     if "\0" in text:
         raise UsageError("it holds NUL characters, so it is not UTF-8 text. Save it as UTF-8.")
-    return text
+    # Text copied from Markdown keeps its fence. The lines stay, so that messages count them rightly.
+    fenced = re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] + fenced[2] if fenced else text
 
 
 def _parse_json(text: str, first_line: int) -> Any:

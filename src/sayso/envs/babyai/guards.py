@@ -1,19 +1,36 @@
 """minigrid's level generator and bot have loops that may never end. These bound them from outside."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from minigrid.envs.babyai.core.roomgrid_level import RoomGridLevel
 from minigrid.utils.baby_ai_bot import BabyAIBot
 
+from sayso.envs.options import whole_number
 from sayso.errors import UsageError
 
 # A layout of the largest levels takes a few thousand random numbers.
 _DRAWS_TO_REDRAW = 200_000
 _DRAWS_TO_GIVE_UP = 1_000_000
 _SEARCHES_PER_STEP = 500
+
+_SIZES = {
+    "num_dists": (0, 1000),
+    "room_size": (3, 64),
+    "num_rows": (1, 16),
+    "num_cols": (1, 16),
+    "agent_view_size": (3, 63),
+    "max_steps": (1, None),
+}
+
+
+def check_sizes(kwargs: Mapping[str, Any]) -> None:
+    """minigrid takes any value for these, and fails later without naming it."""
+    for key, (least, most) in _SIZES.items():
+        if kwargs.get(key) is not None:
+            whole_number(key, kwargs[key], least, most)
 
 
 @contextmanager

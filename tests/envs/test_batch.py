@@ -1,0 +1,94 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from processes import alive, recorded_pids, wait_until
+
+from sayso import SaysoError, UsageError
+from sayso.envs import EnvBatch, Reply
+
+
+@pytest.mark.parametrize("parallel", [False, 2])
+def test_any_subset_steps_and_nothing_resets_by_itself(parallel, tmp_path):
+    with EnvBatch("toy_envs:ToyCounter-v0", {"folder": tmp_path}, [4, 7, 9], parallel) as batch:
+        views = batch.reset({9: 90, 4: 0, 7: 70})
+        assert [(index, view.observation) for index, view in views.items()] == [
+            (9, "90"),
+            (4, "0"),
+            (7, "70"),
+        ]
+        assert batch.expert({4, 9}) == {4: "up", 9: "stop"}
+        assert batch.step({}) == {}
+
+        outcomes = batch.step({9: "stop", 4: Reply("x", [3, 1])})
+        assert (outcomes[9].reward, outcomes[9].terminated, outcomes[9].view.goal) == (47.5, True, "count")
+        assert outcomes[4].view.info == {"tokens": (3, 1)}
+        assert batch.step({4: "up"})[4].truncated
+        assert batch.snapshot([4, 7, 9]) == {4: {"count": 10}, 7: {"count": 70}, 9: {"count": 95}}
+
+        with pytest.raises(SaysoError, match="environment 9 has no episode under way"):
+            batch.step({9: "up"})
+        with pytest.raises(UsageError, match=r"step \(seed 70\) raised KeyError.*toy_envs.py, line \d+"):
+            batch.step({7: "raise"})
+
+    pids = recorded_pids(tmp_path)
+    assert len(pids) == (parallel or 1)
+    assert [pid for pid in pids if alive(pid)] == ([] if parallel else [os.getpid()])
+    assert all((tmp_path / f"{pid}.closed").exists() for pid in pids)
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_batch_may_be_empty(parallel):
+    with EnvBatch("toy_envs:Counter", {}, [], parallel) as batch:
+        assert batch.reset({}) == batch.step({}) == batch.expert([]) == batch.snapshot([]) == {}
+
+
+@pytest.mark.parametrize(
+    ("id", "parallel", "observation"),
+    [
+        ("toy_envs:Together", False, "one of 2"),
+        ("toy_envs:Together", True, "one of 2"),
+        ("toy_envs:ToyTogether-v0", False, "1"),  # Its time limit must see every step.
+    ],
+)
+def test_step_many_gets_the_whole_call_unless_it_is_wrapped(id, parallel, observation):
+    with EnvBatch(id, {}, range(3), parallel) as batch:
+        batch.reset(dict.fromkeys(range(3), 0))
+        assert [each.view.observation for each in batch.step({0: "up", 2: "up"}).values()] == [
+            observation
+        ] * 2
+
+
+def test_optional_methods_may_be_absent():
+    batch = EnvBatch("toy_envs:Scripted", {}, [0])
+    batch.reset({0: 0})
+    assert batch.snapshot([0]) == {0: None}
+    with pytest.raises(UsageError, match="has no expert"):
+        batch.expert([0])
+
+
+def test_a_dead_process_is_named_and_the_others_end(tmp_path):
+    with EnvBatch("toy_envs:Counter", {"folder": tmp_path}, [0, 1], parallel=2) as batch:
+        batch.reset({0: 0, 1: 1})
+        with pytest.raises(SaysoError, match="process 1 ended with exit code 7 during step"):
+            batch.step({0: "up", 1: "die"})
+    assert [alive(pid) for pid in recorded_pids(tmp_path)] == [False, False]
+
+
+def test_a_busy_process_ends_when_its_parent_is_killed(tmp_path):
+    script = f"""
+from sayso.envs import EnvBatch
+batch = EnvBatch("toy_envs:Counter", {{"folder": {str(tmp_path)!r}}}, [0], parallel=True)
+batch.reset({{0: 0}})
+batch.step({{0: "hang"}})
+"""
+    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[1]) as parent:
+        try:
+            wait_until((tmp_path / "hanging").exists)
+            [child] = recorded_pids(tmp_path)
+            assert alive(child)
+        finally:
+            parent.kill()
+    wait_until(lambda: not alive(child))
