@@ -57,6 +57,47 @@ def evaluate(
 
 
 @app.command()
+def play(
+    run: AgentName,
+    overrides: Overrides = None,
+    episodes: Annotated[int, typer.Option(help="How many episodes to show.")] = 1,
+    seed: Annotated[
+        int | None, typer.Option(help="The first level's seed. By default, a held-out one.")
+    ] = None,
+    greedy: Greedy = False,
+    checkpoint: Which = "last",
+    delay: Annotated[float, typer.Option(help="Seconds that a step waits for you at a terminal.")] = 1.0,
+    manual: Annotated[bool, typer.Option("--manual", help="Start with you in control.")] = False,
+) -> None:
+    """Watch an agent play, and take over with Enter."""
+    from sayso.training.play import play
+
+    play(
+        run,
+        overrides or [],
+        checkpoint=checkpoint,
+        greedy=greedy,
+        seed=seed,
+        episodes=episodes,
+        delay=delay,
+        manual=manual,
+    )
+
+
+@app.command()
+def report(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="A run folder, or several to compare.")
+    ],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The HTML file to write.")] = None,
+) -> None:
+    """Write a page with learning curves, times and episodes. It works during a run too."""
+    from sayso.report import write_report
+
+    print(_printable(str(write_report(runs, output))))
+
+
+@app.command()
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],

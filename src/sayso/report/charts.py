@@ -1,0 +1,107 @@
+"""Learning curves as SVG, by matplotlib. Titles and legends are the page's, so no user's text gets here."""
+
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
+
+from sayso.report.curves import Curve, curve
+from sayso.report.runs import OUTCOMES, Experiment
+
+# Told apart with the common kinds of colour blindness, on a light page and on a dark one.
+COLOURS = ("#3b76e0", "#e8833a", "#1fa187", "#c8569b", "#8a6fdf", "#b59b1c", "#4fb4dc", "#8b8f98")
+NOT_CHARTED = ("update", "steps", "episodes", "eval_success", "eval_return")
+LARGE, SMALL = (6.0, 3.1), (3.1, 1.75)  # inches
+
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "sayso",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "axes.edgecolor": "#8b8f9880",
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": "#8b8f98",
+    "grid.alpha": 0.2,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "xtick.major.pad": 6,
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    svg: str
+    large: bool
+    evaluated: bool  # it has dots for held-out levels
+
+
+def colour(index: int) -> str:
+    """Past the palette, hues go round by the golden angle."""
+    if index < len(COLOURS):
+        return COLOURS[index]
+    return matplotlib.colors.to_hex(tuple(matplotlib.colors.hsv_to_rgb((index * 0.382 % 1, 0.7, 0.75))))
+
+
+def draw_charts(experiments: Sequence[Experiment], axis: str) -> list[Chart]:
+    """A chart for success and return, and a small one for every other metric that moves."""
+    lines = [line for experiment in experiments for run in experiment.runs for line in run.metrics]
+    names = dict.fromkeys([*OUTCOMES, "loss", *(name for line in lines for name in line)])
+    values = {name: {line[name] for line in lines if name in line} for name in names}
+    leading = [name for name in OUTCOMES if values[name] or values.get(f"eval_{name}")]
+    leading = leading or ["loss"] * bool(values["loss"])
+    moving = [name for name in names if len(values[name]) > 1 and not name.startswith("time_")]
+    others = [name for name in moving if name not in (*leading, *NOT_CHARTED)]
+    reach = max((line.get(axis, 0) for line in lines), default=0)
+    with matplotlib.style.context(["default", _STYLE]):
+        return [_chart(experiments, name, axis, reach, name in leading) for name in (*leading, *others)]
+
+
+def _chart(experiments: Sequence[Experiment], name: str, axis: str, reach: float, large: bool) -> Chart:
+    width, height = LARGE if large else SMALL
+    figure = Figure(figsize=(width, height))
+    left, bottom = 0.56 / width, (0.46 if large else 0.28) / height
+    axes = figure.add_axes((left, bottom, 1 - left - 0.16 / width, 0.96 - bottom))
+    evaluated = False
+    for index, experiment in enumerate(experiments):
+        if trained := curve(experiment.runs, name, axis):
+            _draw(axes, trained, colour(index), 2.0 if large else 1.4)
+        if held_out := curve(experiment.runs, f"eval_{name}", axis):
+            evaluated = True
+            axes.plot(held_out.x, held_out.mean, "o", color=colour(index), markerfacecolor="none", ms=5)
+    axes.set_xlim(0, reach * 1.02 or 1)
+    if name == "success":
+        axes.set_ylim(-0.03, 1.03)
+    if large:
+        axes.set_xlabel("environment steps" if axis == "steps" else "updates")
+    axes.xaxis.set_major_locator(MaxNLocator(6 if large else 3, integer=True, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(6 if large else 4, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.5g}".replace("-", "−")))
+    return Chart(name, _inline(figure), large, evaluated)
+
+
+def _draw(axes: Axes, found: Curve, shade: str, width: float) -> None:
+    if len(found.runs) > 1:
+        axes.fill_between(found.x, found.low, found.high, color=shade, alpha=0.18, linewidth=0, gid="band")
+        for run in found.runs:  # what the longer runs did after the band's end
+            alone = run.x >= (found.x[-1] if len(found.x) else 0)
+            axes.plot(run.x[alone], run.y[alone], ".-", color=shade, alpha=0.6, linewidth=0.7, ms=1.5)
+    axes.plot(found.x, found.mean, "o" if len(found.x) == 1 else "-", color=shade, linewidth=width, ms=4)
+
+
+def _inline(figure: Figure) -> str:
+    """The drawing without its XML prologue, and without the ids that several in one page would repeat."""
+    file = io.StringIO()
+    figure.savefig(file, format="svg", transparent=True)
+    drawing = file.getvalue().partition("</metadata>")[2].replace('<g id="band"', '<g class="band"')
+    width, height = figure.get_size_inches() * 72
+    return f'<svg viewBox="0 0 {width:g} {height:g}">' + re.sub(r'<g id="[^"]*"', "<g", drawing)
