@@ -71,7 +71,7 @@ def test_every_level_starts_silently(capsys):
 def test_levels_have_their_missions_and_sizes(name, kwargs, forms, count, width, limit):
     env = make(f"BabyAI-{name}-v0", kwargs)
     met = set()
-    for seed in range(12):
+    for seed in range(3 if count == 16 else 12):  # Sixteen objects take many redraws.
         goal = env.reset(seed=seed)[1]["goal"]
         [form] = [form for form in forms if re.fullmatch(form, goal)]
         met.add(form)
@@ -128,6 +128,12 @@ def test_the_bot_takes_over_from_another_player():
     assert play(env, 0, lambda _: next(detour, env.expert_action()))[2]
 
 
+def test_the_bot_answers_where_minigrids_planner_never_returns():
+    env = make("BabyAI-UnlockToUnlock-v0", {"max_steps": 40})
+    seen, _, success = play(env, 4, lambda _: env.expert_action())
+    assert (len(seen) - 2, success) == (40, False)
+
+
 def test_the_bot_says_when_it_lacks_an_action():
     env = make(MIXED, {"tasks": "pickup", "actions": 3})
     with pytest.raises(UsageError, match="the bot needs 'pickup'"):
@@ -142,14 +148,26 @@ def test_random_play_succeeds_as_often_as_on_the_original():
 
 @pytest.fixture
 def little_patience(monkeypatch):
-    monkeypatch.setattr(babyai.guards, "_DRAWS_TO_REDRAW", 2_000)
-    monkeypatch.setattr(babyai.guards, "_DRAWS_TO_GIVE_UP", 10_000)
+    monkeypatch.setattr(babyai.guards, "_DRAWS_TO_REDRAW", 500)
+    monkeypatch.setattr(babyai.guards, "_DRAWS_TO_GIVE_UP", 50_000)
 
 
 @pytest.mark.usefixtures("little_patience")
 def test_options_that_no_layout_fits_are_refused():
     with pytest.raises(UsageError, match="no layout fits"):
         make("BabyAI-GoToLocal-v0", {"num_dists": 40}).reset(seed=0)
+
+
+@pytest.mark.usefixtures("little_patience")
+def test_many_rejected_layouts_leave_minigrids_own_choice():
+    ours, stock = (
+        make("BabyAI-GoToLocal-v0", {"num_dists": 12}),
+        gym.make("BabyAI-GoToLocal-v0", num_dists=12),
+    )
+    for seed in range(10):
+        ours.reset(seed=seed)
+        stock.reset(seed=seed)
+        assert ours.unwrapped.grid == stock.unwrapped.grid
 
 
 @pytest.mark.usefixtures("little_patience")

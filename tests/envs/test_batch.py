@@ -12,7 +12,7 @@ from sayso.envs import EnvBatch, Reply
 
 @pytest.mark.parametrize("parallel", [False, 2])
 def test_any_subset_steps_and_nothing_resets_by_itself(parallel, tmp_path):
-    with EnvBatch("toy_envs:ToyCounter-v0", {"folder": tmp_path}, [4, 7, 9], parallel) as batch:
+    with EnvBatch("scripted_envs:ToyCounter-v0", {"folder": tmp_path}, [4, 7, 9], parallel) as batch:
         views = batch.reset({9: 90, 4: 0, 7: 70})
         assert [(index, view.observation) for index, view in views.items()] == [
             (9, "90"),
@@ -30,7 +30,7 @@ def test_any_subset_steps_and_nothing_resets_by_itself(parallel, tmp_path):
 
         with pytest.raises(SaysoError, match="environment 9 has no episode under way"):
             batch.step({9: "up"})
-        with pytest.raises(UsageError, match=r"step \(seed 70\) raised KeyError.*toy_envs.py, line \d+"):
+        with pytest.raises(UsageError, match=r"step \(seed 70\) raised KeyError.*scripted_envs.py, line \d+"):
             batch.step({7: "raise"})
 
     pids = recorded_pids(tmp_path)
@@ -41,16 +41,16 @@ def test_any_subset_steps_and_nothing_resets_by_itself(parallel, tmp_path):
 
 @pytest.mark.parametrize("parallel", [False, True])
 def test_a_batch_may_be_empty(parallel):
-    with EnvBatch("toy_envs:Counter", {}, [], parallel) as batch:
+    with EnvBatch("scripted_envs:Counter", {}, [], parallel) as batch:
         assert batch.reset({}) == batch.step({}) == batch.expert([]) == batch.snapshot([]) == {}
 
 
 @pytest.mark.parametrize(
     ("id", "parallel", "observation"),
     [
-        ("toy_envs:Together", False, "one of 2"),
-        ("toy_envs:Together", True, "one of 2"),
-        ("toy_envs:ToyTogether-v0", False, "1"),  # Its time limit must see every step.
+        ("scripted_envs:Together", False, "one of 2"),
+        ("scripted_envs:Together", True, "one of 2"),
+        ("scripted_envs:ToyTogether-v0", False, "1"),  # Its time limit must see every step.
     ],
 )
 def test_step_many_gets_the_whole_call_unless_it_is_wrapped(id, parallel, observation):
@@ -62,7 +62,7 @@ def test_step_many_gets_the_whole_call_unless_it_is_wrapped(id, parallel, observ
 
 
 def test_optional_methods_may_be_absent():
-    batch = EnvBatch("toy_envs:Scripted", {}, [0])
+    batch = EnvBatch("scripted_envs:Scripted", {}, [0])
     batch.reset({0: 0})
     assert batch.snapshot([0]) == {0: None}
     with pytest.raises(UsageError, match="has no expert"):
@@ -70,7 +70,7 @@ def test_optional_methods_may_be_absent():
 
 
 def test_a_dead_process_is_named_and_the_others_end(tmp_path):
-    with EnvBatch("toy_envs:Counter", {"folder": tmp_path}, [0, 1], parallel=2) as batch:
+    with EnvBatch("scripted_envs:Counter", {"folder": tmp_path}, [0, 1], parallel=2) as batch:
         batch.reset({0: 0, 1: 1})
         with pytest.raises(SaysoError, match="process 1 ended with exit code 7 during step"):
             batch.step({0: "up", 1: "die"})
@@ -80,7 +80,7 @@ def test_a_dead_process_is_named_and_the_others_end(tmp_path):
 def test_a_busy_process_ends_when_its_parent_is_killed(tmp_path):
     script = f"""
 from sayso.envs import EnvBatch
-batch = EnvBatch("toy_envs:Counter", {{"folder": {str(tmp_path)!r}}}, [0], parallel=True)
+batch = EnvBatch("scripted_envs:Counter", {{"folder": {str(tmp_path)!r}}}, [0], parallel=True)
 batch.reset({{0: 0}})
 batch.step({{0: "hang"}})
 """

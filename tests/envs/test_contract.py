@@ -8,7 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from toy_envs import Counter, Scripted, Unseeded
+from scripted_envs import Counter, Scripted, Unseeded
 
 from sayso import UsageError
 from sayso.envs import EnvBatch, Outcome, Reply, View, check, make
@@ -17,7 +17,7 @@ REPLY = Reply("hi there", [4, 0], ["hi", " there"], finished=False)
 
 
 def one_step(action=REPLY, **results):
-    batch = EnvBatch("toy_envs:Scripted", results, [0])
+    batch = EnvBatch("scripted_envs:Scripted", results, [0])
     batch.reset({0: 3})
     return batch.step({0: action})[0]
 
@@ -102,10 +102,10 @@ def test_a_reply_is_text_that_keeps_its_tokens_when_pickled():
 @pytest.mark.parametrize(
     ("id", "kwargs", "observation"),
     [
-        ("toy_envs:Counter", {"stride": 2}, "12"),
-        ("toy_envs:ToyCounter-v0", None, "15"),
+        ("scripted_envs:Counter", {"stride": 2}, "12"),
+        ("scripted_envs:ToyCounter-v0", None, "15"),
         ("ToyCounter-v0", {"stride": 3}, "13"),
-        ("toy_envs:Scripted", None, "end"),
+        ("scripted_envs:Scripted", None, "end"),
     ],
 )
 def test_make_takes_ids_and_callables(id, kwargs, observation):
@@ -121,10 +121,10 @@ def test_make_takes_ids_and_callables(id, kwargs, observation):
         ("BabyAI-GoToRedBal-v0", {}, "'BabyAI-GoToRedBal-v0'. Did you mean 'BabyAI-GoToRedBall-v0'"),
         ("absent_module:Env", {}, "No module named 'absent_module'"),
         ("absent_module:Env-v0", {}, "No module named 'absent_module'"),
-        ("toy_envs:Absent", {}, "'Absent'"),
+        ("scripted_envs:Absent", {}, "'Absent'"),
         ("os:getcwd", {}, "has no reset method"),
         (
-            "toy_envs:Counter",
+            "scripted_envs:Counter",
             {"strid": 1},
             "'strid', which this environment does not take. Did you mean 'stride'",
         ),

@@ -13,7 +13,7 @@ REPLY = Reply("a b", [5, 6], ["a", " b"])
 
 
 def walk(first, count, **kwargs):
-    env = make(ID, {"reward": "toy_envs:reply_length", **kwargs})
+    env = make(ID, {"reward": "scripted_envs:reply_length", **kwargs})
     return [env.reset(seed=first + step)[0] for step in range(count)]
 
 
@@ -111,5 +111,5 @@ def test_bad_prompts_are_refused_at_the_start(kwargs, message):
 def test_a_batch_reads_its_file_once(monkeypatch):
     sources = []
     monkeypatch.setattr(rlhf, "read_rows", lambda source, _: sources.append(source) or [*map(dict, ROWS)])
-    EnvBatch(ID, {"prompts": "a.csv", "reward": "toy_envs:reply_length"}, range(8))
+    EnvBatch(ID, {"prompts": "a.csv", "reward": "scripted_envs:reply_length"}, range(8))
     assert sources == ["a.csv"]

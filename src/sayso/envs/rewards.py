@@ -20,7 +20,7 @@ class Row:
 
     def get(self, name: str) -> Any:
         """A column's value, under its name in any letter case. None where this row lacks it."""
-        alike = (value for key, value in self.columns.items() if str(key).casefold() == name.casefold())
+        alike = (value for key, value in self.columns.items() if key.casefold() == name.casefold())
         return self.columns[name] if name in self.columns else next(alike, None)
 
 

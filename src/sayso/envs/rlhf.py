@@ -100,4 +100,4 @@ def _without(rows: list[Row], held_out: list[Row]) -> list[Row]:
 
 
 def _columns(rows: list[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row.columns if isinstance(name, str)))
+    return list(dict.fromkeys(name for row in rows for name in row.columns))

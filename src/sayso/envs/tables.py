@@ -53,7 +53,7 @@ def _to_row(place: str, record: Any, names: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(record, Mapping):
         raise UsageError(f"{place} must be a string or an object with named fields, not {show(record)}.")
     asked = {_fold(name): name for name in names if name not in record}
-    row = {asked.get(_fold(key), key): value for key, value in record.items()}
+    row = {asked.get(_fold(key), str(key)): value for key, value in record.items()}
     if not any(name in row for name in names):
         raise UsageError(f"{place} has no column {_either(names)}. It has {show_names(record)}.")
     if all(_is_empty(row.get(name)) for name in names):

@@ -11,10 +11,11 @@ from minigrid.utils.baby_ai_bot import BabyAIBot
 from sayso.envs.options import whole_number
 from sayso.errors import UsageError
 
-# A layout of the largest levels takes a few thousand random numbers.
-_DRAWS_TO_REDRAW = 200_000
-_DRAWS_TO_GIVE_UP = 1_000_000
-_SEARCHES_PER_STEP = 500
+# In random numbers: for one layout, and for all the layouts of one reset. Sixteen objects in a room are
+# so seldom all reachable that a reset takes some 50,000.
+_DRAWS_TO_REDRAW = 50_000
+_DRAWS_TO_GIVE_UP = 3_000_000
+_SEARCHES_PER_STEP = 200
 
 _SIZES = {
     "num_dists": (0, 1000),
@@ -37,12 +38,16 @@ def check_sizes(kwargs: Mapping[str, Any]) -> None:
 def bounded_reset(level: Any) -> Iterator[None]:
     """Keep a reset quiet, redraw a layout that has no place for the agent, and refuse impossible options."""
     draw, counter = level._rand_int, itertools.count(1)
+    grid, layout_start = level.grid, 0
 
     def counted(low: int, high: int) -> int:
+        nonlocal grid, layout_start
         draws = next(counter)
+        if level.grid is not grid:
+            grid, layout_start = level.grid, draws
         if draws >= _DRAWS_TO_GIVE_UP:
             raise UsageError("no layout fits the level's options. Ask for fewer objects or a larger room.")
-        if draws % _DRAWS_TO_REDRAW == 0 and isinstance(level, RoomGridLevel):
+        if draws - layout_start > _DRAWS_TO_REDRAW and isinstance(level, RoomGridLevel):
             raise RecursionError("stuck")  # minigrid's own signal to start the layout again
         return draw(low, high)
 
