@@ -14,7 +14,7 @@ from sayso.distributed.crew import Crew, Meeting
 from sayso.distributed.failure import WorkerError
 from sayso.distributed.team import TIMEOUT
 from sayso.distributed.wire import pack
-from sayso.distributed.worker import run_as_main
+from sayso.distributed.worker import run_as_main, run_with_log
 
 __all__ = ["Meeting", "WorkerError", "run_script", "run_workers"]
 
@@ -23,7 +23,7 @@ A, R = TypeVar("A"), TypeVar("R")
 
 # Seconds between the signal and the kill. A second Ctrl-C cuts them short.
 GRACE_TO_SAVE = 25.0
-GRACE_AFTER_FAILURE = 3.0
+GRACE_AFTER_FAILURE = 10.0
 
 
 def run_workers(
@@ -39,7 +39,7 @@ def run_workers(
         UsageError: a worker raised that one. It is not retried.
         KeyboardInterrupt: after Ctrl-C or SIGTERM, once the workers have had time to save.
     """
-    job, restarted = pack(partial(function, argument)), 0
+    job, restarted = pack(partial(run_with_log, log.getEffectiveLevel(), function, argument)), 0
     while True:
         try:
             with _supervised(Crew(workers)) as crew:

@@ -5,6 +5,7 @@ With shards these are collective: every worker must call them for the same tenso
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -65,6 +66,13 @@ def sum_gradients(parameters: Iterable[Tensor], team: Team) -> None:
             parameter.grad = torch.zeros_like(parameter)
         gradients.append(parameter.grad)
     _exchange(gradients, team, dist.all_reduce)
+
+
+def gradient_norm(parameters: Iterable[Tensor], team: Team) -> float:
+    """The norm of the whole gradient, of which some parts may be shards. It is the same on every worker."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    own = [local_part(gradient) for gradient in gradients if is_sharded(gradient) or team.leads]
+    return math.hypot(*team.gather(float(torch.nn.utils.get_total_norm(own))))
 
 
 def copy_from_leader(tensors: Iterable[Tensor], team: Team) -> None:

@@ -1,12 +1,14 @@
-"""Pickling work for other processes."""
+"""Pickling work and results for other processes."""
 
 import functools
 import io
+import pickle
 import sys
 from types import FunctionType
 from typing import Any
 
 import cloudpickle
+import torch
 
 from sayso.errors import UsageError
 
@@ -34,3 +36,23 @@ class _Pickler(cloudpickle.Pickler):
 @functools.cache
 def _importable(package: str) -> bool:
     return package == "__main__" or any(finder.find_spec(package, None) for finder in sys.meta_path)
+
+
+def pack_result(result: Any) -> bytes:
+    """Tensors travel as arrays: quicker than torch's pickles, which hold all the storage behind a view."""
+    buffer = io.BytesIO()
+    pickler = pickle.Pickler(buffer)
+    pickler.dispatch_table = {torch.Tensor: _reduce_tensor}
+    pickler.dump(result)
+    return buffer.getvalue()
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
+    plain = tensor.detach().cpu()
+    if plain.dtype == torch.bfloat16:  # which NumPy lacks
+        return plain.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    return _from_array, (plain.numpy(),)
+
+
+def _from_array(array: Any) -> torch.Tensor:
+    return torch.from_numpy(array)

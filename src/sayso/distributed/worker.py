@@ -1,14 +1,16 @@
 """A worker process: it runs the jobs that its launcher sends, and answers each with a result or a failure."""
 
 import faulthandler
+import logging
 import os
 import pickle
 import runpy
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import Any
 
 import cloudpickle
 
@@ -28,6 +30,14 @@ def serve(descriptor: int) -> None:
             sys.stdout.flush()
             pipe.send(answer)
     _leave_quietly()
+
+
+def run_with_log(level: int, function: Callable[[Any], Any], argument: Any) -> Any:
+    """Worker 0 logs what its launcher would. The others would only repeat it, so they keep to warnings."""
+    if os.environ["RANK"] == "0":
+        logging.basicConfig(format="%(message)s")
+    logging.getLogger("sayso").setLevel(level if os.environ["RANK"] == "0" else max(level, logging.WARNING))
+    return function(argument)
 
 
 def run_as_main(arguments: Sequence[str]) -> None:
