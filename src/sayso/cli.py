@@ -98,6 +98,25 @@ def report(
 
 
 @app.command()
+def generalise(
+    run: AgentName,
+    overrides: Overrides = None,
+    episodes: Annotated[int, typer.Option(help="How many held-out levels to play in each test.")] = 200,
+    test: Annotated[list[str] | None, typer.Option(help="Play only this test. It may be repeated.")] = None,
+    greedy: Greedy = False,
+    checkpoint: Which = "last",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")] = False,
+) -> None:
+    """Measure a BabyAI agent on GLAM's generalisation tests."""
+    from sayso.training import generalisation
+
+    with _output_to_stderr():
+        found = generalisation.measure(run, overrides or [], test or [], episodes, greedy, checkpoint)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(found) if as_json else generalisation.table(found))
+
+
+@app.command()
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],

@@ -8,20 +8,25 @@ from typing import Any
 import torch
 from torch import nn
 
+from sayso.baselines import MOST_ACTIONS, DrrnNetwork, SymbolicNetwork
 from sayso.distributed.spread import load_spread
 from sayso.distributed.team import Team
 from sayso.model import LanguageModel, ValueHead
 from sayso.training.agent import Agent
-from sayso.training.config import Config
+from sayso.training.baselines import ActionHeadAgent, Bot, Idle, RandomAgent, embeddings_only
+from sayso.training.config import LANGUAGE_KINDS, Config
 from sayso.training.data_source import Data
+from sayso.training.drrn import DrrnLearner, Transitions
 from sayso.training.environments import Environments
 from sayso.training.ilql import GuidedAgent, IlqlLearner, QHeads
 from sayso.training.language_agent import LanguageAgent
 from sayso.training.learner import Learner, PolicyLearner
 from sayso.training.methods import BUILT_IN, find_algorithm
 from sayso.training.optimiser import Optimiser
+from sayso.training.replay import ReplayLearner, Successes
 from sayso.training.rollouts import Player
 from sayso.training.seeds import derive
+from sayso.training.small_agents import DrrnAgent, SymbolicAgent
 from sayso.training.sources import Groups, Segments, Source
 from sayso.training.transcripts import read_transcripts
 
@@ -37,26 +42,39 @@ class Stage:
 
 def build_agent(config: Config, team: Team, *, reference: bool, **model_objects: Any) -> Agent:
     """The agent as training starts. `model_objects` replace what `model.name` would load."""
+    if config.policy.kind not in LANGUAGE_KINDS:
+        return _baseline(config)
     settings = config.model.model_dump()
     settings |= {"model": settings.pop("name"), "device": team.devices(config.model.device), **model_objects}
     with seeded(config):
+        if config.model.pretrained == "embeddings":
+            settings |= embeddings_only(config.model)
         lm, frozen = load_spread(
             team,
             shard=config.distributed.shard,
             offload=config.distributed.offload,
             reference=reference,
-            heads=lambda lm: _heads(config, lm),
+            heads=lambda lm: _heads(config, lm) | _action_head(config, lm),
             **settings,
         )
+    if config.policy.kind == "action_head":
+        return ActionHeadAgent(lm, frozen, config)
     return (GuidedAgent if config.algorithm.name == "ilql" else LanguageAgent)(lm, frozen, config)
 
 
 def build_stages(config: Config, agent: Agent, envs: Environments, optimiser: Optimiser) -> list[Stage]:
     algorithm, cloning = find_algorithm(config.algorithm.name), config.algorithm.clone_updates
-    if algorithm is None:
+    if isinstance(agent, RandomAgent | Bot):
+        return [Stage(0, _source("segments", config, agent, envs), Idle(config, optimiser))]
+    if isinstance(agent, DrrnAgent):
+        main = Stage(cloning, Transitions(Player(agent, envs), config), DrrnLearner(config, optimiser, agent))
+    elif algorithm is None:
         assert isinstance(agent, GuidedAgent)
         kind, learner = "data" if config.data.path else "groups", IlqlLearner(config, optimiser, agent)
         main = Stage(cloning, _source(kind, config, agent, envs), learner)
+    elif algorithm.source == "successes":
+        successes = Successes(Player(agent, envs), config)
+        main = Stage(cloning, successes, ReplayLearner(config, optimiser, agent, algorithm))
     else:
         source = _source(algorithm.source, config, agent, envs, bootstrap=algorithm.critic)
         main = Stage(cloning, source, PolicyLearner(config, optimiser, agent, algorithm))
@@ -71,7 +89,7 @@ def build_stages(config: Config, agent: Agent, envs: Environments, optimiser: Op
 def environment_count(config: Config) -> int:
     """`env.count`, raised to a whole group where it is less."""
     algorithm = find_algorithm(config.algorithm.name)
-    grouped = algorithm is None or algorithm.source == "groups"
+    grouped = algorithm.source == "groups" if algorithm else config.algorithm.name == "ilql"
     return max(config.env.count, config.algorithm.group_size if grouped else 1)
 
 
@@ -99,6 +117,24 @@ def _heads(config: Config, lm: LanguageModel) -> dict[str, nn.Module]:
         if config.policy.value_head == "glam":
             return {"value": glam_head(lm.hidden_size, 1).append(nn.Flatten(-2))}
         return {"value": ValueHead(lm.hidden_size)}
+
+
+def _action_head(config: Config, lm: LanguageModel) -> dict[str, nn.Module]:
+    if config.policy.kind != "action_head":
+        return {}
+    if config.policy.value_head == "glam":
+        return {"action": glam_head(lm.hidden_size, MOST_ACTIONS)}
+    layers = nn.LayerNorm(lm.hidden_size), nn.Linear(lm.hidden_size, 256), nn.Tanh()
+    return {"action": nn.Sequential(*layers, nn.Linear(256, MOST_ACTIONS))}
+
+
+def _baseline(config: Config) -> Agent:
+    with seeded(config):
+        if config.policy.kind == "drrn":
+            return DrrnAgent(DrrnNetwork(), config)
+        if config.policy.kind == "symbolic":
+            return SymbolicAgent(SymbolicNetwork(), config)
+    return Bot() if config.policy.kind == "bot" else RandomAgent()
 
 
 def _source(kind: str, config: Config, agent: Agent, envs: Environments, bootstrap: bool = False) -> Source:

@@ -7,8 +7,10 @@ from sayso.envs.batch import EnvBatch
 from sayso.envs.contract import View
 from sayso.envs.prompts import get_prompt
 from sayso.errors import UsageError
+from sayso.report.trackers import check_trackers
+from sayso.training.baseline_checks import check_baseline, check_baseline_view
 from sayso.training.classifier import with_classifier
-from sayso.training.config import Config, template_of
+from sayso.training.config import LANGUAGE_KINDS, Config, template_of
 from sayso.training.run_folder import RunFolder
 from sayso.training.transcripts import read_transcripts
 
@@ -16,10 +18,14 @@ from sayso.training.transcripts import read_transcripts
 def check_playing(config: Config, *, expert: bool = False) -> View:
     """Check the prompt, the environment and the model's name, and give a first view."""
     get_prompt(template_of(config))
+    check_baseline(config)
     with EnvBatch(config.env.id, with_classifier(config.env), [0]) as envs:
         view = envs.reset({0: 0})[0]
-        if expert:
+        if expert or config.policy.kind == "bot":
             envs.expert([0])
+    check_baseline_view(config, view)
+    if config.policy.kind not in LANGUAGE_KINDS:
+        return view
     if not RunFolder(config.model.name).exists():
         from sayso.model import check_source
 
@@ -30,6 +36,7 @@ def check_playing(config: Config, *, expert: bool = False) -> View:
 
 
 def check_training(config: Config) -> None:
+    check_trackers(config.log.trackers)
     settings = config.algorithm
     imitates = settings.name == "sft" or settings.clone_updates > 0
     if config.data.path:
@@ -37,7 +44,7 @@ def check_training(config: Config) -> None:
     try:
         check_playing(config, expert=imitates and not config.data.path)
     except UsageError as error:
-        if "expert_action" not in str(error):
+        if "expert_action" not in str(error) or not imitates:
             raise
         raise UsageError(f"{error} Or give demonstrations in a file, as data.path.") from error
 

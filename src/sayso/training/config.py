@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 FORMAT = 1
 PROMPTS_ENV = "sayso/Prompts-v0"
+LANGUAGE_KINDS = ("language", "action_head")  # the values of policy.kind that load model.name
 
 
 def _as_text(value: object) -> object:
@@ -44,7 +45,7 @@ class ModelConfig(Section):
     train_blocks: Natural | None = None
     freeze_embeddings: bool = False
     gradient_checkpointing: bool = False
-    pretrained: bool = True
+    pretrained: bool | Literal["embeddings"] = True
     token_budget: Count | None = None
     trust_remote_code: bool = False
 
@@ -63,10 +64,12 @@ class PromptConfig(Section):
     history: Count | Literal["all", "auto"] = "auto"
     chat: bool | Literal["auto"] = "auto"
     system: Text | None = None
+    omit: list[Text] = []
+    goal_first: bool = False
 
 
 class PolicyConfig(Section):
-    kind: Literal["language"] = "language"
+    kind: Literal["language", "action_head", "drrn", "symbolic", "random", "bot"] = "language"
     normalise: Literal["sum", "tokens", "words"] = "tokens"
     calibrate: bool = False
     temperature: Positive = 1.0
@@ -82,6 +85,11 @@ class IlqlConfig(Section):
     target_rate: Share = 0.05
     guidance: Weight = 4.0
     top_k: Count | None = 20
+
+
+class ReplayConfig(Section):
+    size: Count = 100_000
+    draws: Count = 64
 
 
 class AlgorithmConfig(Section):
@@ -108,6 +116,7 @@ class AlgorithmConfig(Section):
     quantile: Share = 0.75
     clone_updates: Natural = 0
     ilql: IlqlConfig = IlqlConfig()
+    replay: ReplayConfig = ReplayConfig()
 
     @model_validator(mode="after")
     def _adaptive_kl_needs_a_start(self) -> Self:
@@ -183,6 +192,12 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     distributed: DistributedConfig = DistributedConfig()
     log: LogConfig = LogConfig()
+
+    @model_validator(mode="after")
+    def _symbolic_agents_see_the_grid(self) -> Self:
+        if self.policy.kind == "symbolic" and self.env.id.startswith(("BabyAI-", "MiniGrid-")):
+            self.env.kwargs.setdefault("symbolic", True)
+        return self
 
 
 def template_of(config: Config) -> str:

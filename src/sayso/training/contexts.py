@@ -7,6 +7,7 @@ from sayso.envs.contract import View
 from sayso.envs.prompts import get_prompt
 from sayso.errors import UsageError
 from sayso.model import LanguageModel
+from sayso.training.abridging import abridged
 from sayso.training.config import Config, template_of
 from sayso.training.episodes import Decision, Ids, Situation
 
@@ -37,16 +38,17 @@ class Contexts:
 
     def build(self, situation: Situation, candidates: Sequence[str]) -> Context:
         views = [step.view for step in situation.steps] + [situation.view]
+        views = [abridged(view, self.settings) for view in views]
         actions = [step.decision.action for step in situation.steps]
         history = self.settings.history
         if isinstance(history, int) or (history == "auto" and views[0].actions is not None):
             return self._afresh(views, actions, candidates, history if isinstance(history, int) else 1)
         if self.lm.is_encoder_decoder or not actions:
             return self._afresh(views, actions, candidates, None)
-        grown = self._extend(situation.steps[-1].decision, situation.view, len(actions), candidates)
+        grown = self._extend(situation.steps[-1].decision, views[-1], len(actions), candidates)
         room = max(map(len, grown.options), default=self.reply_room)
         if history == "auto" and self.lm.window and len(grown.ids) + room > self.lm.window:
-            return self._afresh([situation.view], [], candidates, None)
+            return self._afresh(views[-1:], [], candidates, None)
         return grown
 
     def _afresh(

@@ -28,6 +28,7 @@ class Decision:
     values: tuple[float, ...] = ()  # one before each move; a reply has one more after its last
     reference: tuple[float, ...] = ()  # the reference's `distribution`, or its `logprobs` of a reply
     finished: bool = True  # False for a reply that a length limit cut
+    memory: tuple[tuple[float, ...], ...] = ()  # a recurrent agent's, before this step and after it
 
     @property
     def tokens(self) -> Ids:

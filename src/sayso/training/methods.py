@@ -46,14 +46,15 @@ class Algorithm:
     Attributes:
         advantages: gives each episode one number, or a list with one for each of its moves.
         loss: gives each move a loss, [M]. The learner minimises their mean.
-        source: "groups" of whole episodes from one seed, "segments" of `algorithm.steps` steps, or
-            "demonstrations" from `data.path` or the environment's expert.
+        source: "groups" of whole episodes from one seed, "segments" of `algorithm.steps` steps,
+            "demonstrations" from `data.path` or the environment's expert, or single steps drawn from the
+            agent's own "successes".
         critic: whether the model gets a value head. Its advantages are whitened, and hold the KL penalty.
     """
 
     advantages: Callable[[Sequence[Episode], AlgorithmConfig], Sequence[float | Sequence[float]]]
     loss: Callable[[Moves, AlgorithmConfig], Tensor] = clipped_loss
-    source: Literal["groups", "segments", "demonstrations"] = "groups"
+    source: Literal["groups", "segments", "demonstrations", "successes"] = "groups"
     critic: bool = False
 
 
@@ -64,9 +65,10 @@ BUILT_IN = {
     "gigpo": Algorithm(credit.against_group_and_state),
     "rft": Algorithm(credit.best_of_group, imitation_loss),
     "sft": Algorithm(credit.equal, imitation_loss, "demonstrations"),
+    "self_imitation": Algorithm(credit.equal, imitation_loss, "successes"),
 }
 # These regress on Q-values, each with a learner of its own.
-Q_LEARNING = ("ilql",)
+Q_LEARNING = ("ilql", "drrn")
 
 
 def find_algorithm(name: str) -> Algorithm | None:

@@ -1,0 +1,99 @@
+"""Sources that play segments, and draw single steps from a memory of the episodes that ended."""
+
+import random
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sayso.envs.contract import View
+from sayso.training.config import Config
+from sayso.training.episodes import Decision, Episode, Step
+from sayso.training.learner import PolicyLearner, Stats
+from sayso.training.rollouts import Player
+from sayso.training.seeds import derive
+from sayso.training.sources import Batch, Segments
+
+Memory = dict[str, Any]  # one step, as JSON
+
+
+@dataclass(frozen=True)
+class Drawn(Batch):
+    played: int
+
+    @property
+    def steps(self) -> int:
+        return self.played
+
+
+class Replay(Segments):
+    """A drawn step comes as an episode of its own. There is none until something has been remembered."""
+
+    def __init__(self, player: Player, config: Config) -> None:
+        super().__init__(player, config, bootstrap=False)
+        self.memories: deque[Memory] = deque(maxlen=config.algorithm.replay.size)
+
+    @abstractmethod
+    def remember(self, episode: Episode) -> Iterator[Memory]:
+        """What is worth keeping of a whole episode."""
+
+    @abstractmethod
+    def recall(self, memory: Memory) -> Episode: ...
+
+    def weights(self) -> list[float] | None:
+        return None
+
+    def collect(self, update: int) -> Batch:
+        played = super().collect(update)
+        for episode in played.ended:
+            self.memories.extend(self.remember(episode))
+        count = min(self.config.algorithm.replay.draws, len(self.memories))
+        generator = random.Random(derive(self.config.seed, "replay", update))
+        drawn = generator.choices(self.memories, self.weights(), k=count) if count else []
+        episodes = [replace(self.recall(memory), group=place) for place, memory in enumerate(drawn)]
+        return Drawn(episodes, played.ended, played.steps)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"memories": list(self.memories)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self.memories.extend(state["memories"])
+
+
+class Successes(Replay):
+    """The agent's own successes without their detours. Steps near the end are drawn most often."""
+
+    def remember(self, episode: Episode) -> Iterator[Memory]:
+        path = without_loops(episode.steps) if episode.succeeded else []
+        for place, step in enumerate(path, 1):
+            yield {"decision": vars(step.decision), "actions": step.view.actions, "left": len(path) - place}
+
+    def recall(self, memory: Memory) -> Episode:
+        view = View("", memory["actions"] and tuple(memory["actions"]))
+        return Episode((Step(view, Decision.from_json(memory["decision"]), 0.0),), 0, 0, "end")
+
+    def weights(self) -> list[float]:
+        return [self.config.algorithm.gamma ** memory["left"] for memory in self.memories]
+
+
+class ReplayLearner(PolicyLearner):
+    def learn(self, episodes: Sequence[Episode], update: int) -> Stats:
+        return super().learn(episodes, update) if episodes else {"loss": 0.0}
+
+
+def without_loops(steps: Sequence[Step]) -> list[Step]:
+    """Leave out each stretch that earned nothing and came back to the view that it started from."""
+    path: list[Step] = []
+    places: dict[object, int] = {}  # in the path, of the views since the last reward
+    for step in steps:
+        seen = (step.view.observation, step.view.goal, step.view.actions)
+        if seen in places:
+            del path[places[seen] :]
+            places = {view: place for view, place in places.items() if place < len(path)}
+        places[seen] = len(path)
+        path.append(step)
+        if step.reward > 0:
+            places = {}
+    return path
