@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ from sayso.model.sources import Name
 from sayso.model.tokens import Codec
 
 _CPU_BUDGET, _GPU_BUDGET = 2048, 8192
+_LARGE_TABLE = 15_000_000
 
 
 def load(
@@ -38,7 +39,7 @@ def load(
     adapter: Name | None = None,
     quantize: str | None = None,
     train_blocks: int | None = None,
-    freeze_embeddings: bool = False,
+    freeze_embeddings: bool | Literal["auto"] = False,
     gradient_checkpointing: bool = False,
     pretrained: bool = True,
     trust_remote_code: bool = False,
@@ -50,6 +51,7 @@ def load(
     _check_choice("precision", precision, devices.PRECISIONS)
     _check_choice("truncate", truncate, (None, "left", "right"))
     _check_choice("layout", layout, (None, "tree", "shared_encoder", "rows"))
+    _check_choice("freeze_embeddings", freeze_embeddings, (True, False, "auto"))
     _check_choice("quantize", quantize, (None, "nf4"))
     if (token_budget is not None and token_budget < 1) or cache_mb < 0:
         raise UsageError(
@@ -155,7 +157,11 @@ def _quantization(precision: str, targets: Sequence[torch.device], pretrained: b
 
 
 def _choose_trained(
-    model: Any, lora: Lora | None, adapter: Name | None, train_blocks: int | None, freeze_embeddings: bool
+    model: Any,
+    lora: Lora | None,
+    adapter: Name | None,
+    train_blocks: int | None,
+    freeze_embeddings: bool | str,
 ) -> Any:
     if lora is not None:
         model = adapters.add_lora(model, lora)
@@ -163,6 +169,9 @@ def _choose_trained(
         model = adapters.continue_adapter(model, os.fspath(adapter))
     if train_blocks is not None:
         adapters.freeze_below(Anatomy(model), train_blocks)
+    if freeze_embeddings == "auto":
+        # Freezing small tables saves no time, and it caps how sure of a token a small model can become.
+        freeze_embeddings = model.get_input_embeddings().weight.numel() > _LARGE_TABLE
     if freeze_embeddings:
         adapters.freeze_vocabulary(Anatomy(model))
     return model
