@@ -170,6 +170,14 @@ class Crew:
             if wait(self._answers, POLL).done == set(self._answers) and last:
                 time.sleep(POLL / 5)
 
+    def refused_alike(self) -> bool:
+        """Whether every worker met the last job with an error of its own, and so none waits for another."""
+        if any(member.process.poll() is not None for member in self._members):
+            return False
+        answered, busy = wait(self._answers, FROZEN)
+        kinds = {getattr(answer.result(), "kind", None) for answer in answered}
+        return not busy and kinds <= {"usage", "raised"}
+
     def stop(self, number: int = signal.SIGTERM, grace: float = 0) -> None:
         """Passes a signal on, and kills whatever is left after `grace` seconds."""
         try:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -50,6 +51,8 @@ class Sharding:
         if not dist.is_initialized():  # one worker that offloads
             os.environ.update(network_variables(LOOPBACK))
             dist.init_process_group(backend(), store=dist.HashStore(), rank=0, world_size=1)
+        # An optimiser that steps a whole head's single bias among shards draws this, and does right.
+        warnings.filterwarnings("ignore", "Found a non-scalar tensor with numel=1")
         group = team.group if team.group and device.type == "cpu" else dist.group.WORLD
         self.mesh = DeviceMesh.from_group(group, device.type)  # type: ignore[arg-type]
 
