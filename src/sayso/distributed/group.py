@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,7 +27,7 @@ def watched_group(place: Place, timeout: float) -> Iterator[tuple[dist.ProcessGr
     """Joins the default group, or uses the one that a script has made. Gives a group for CPU tensors."""
     os.environ.update(network_variables(place.host))
     owned, limit = not dist.is_initialized(), timedelta(seconds=timeout)
-    store = _open_store(place, timeout) if owned else dist.distributed_c10d._get_default_store()
+    store: Any = open_store(place, timeout) if owned else dist.distributed_c10d._get_default_store()
     # torchrun keeps one store over restarts, and a script may train twice.
     prefix = f"sayso/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
     watch = Watch(place, dist.PrefixStore(f"{prefix}/watch", store.clone()), timeout)
@@ -58,7 +59,7 @@ def backend() -> str:
     return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
 
 
-def _open_store(place: Place, timeout: float) -> dist.Store:
+def open_store(place: Place, timeout: float) -> dist.Store:
     if place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return _kept_store(place.host, place.port)
     _await_store(place, timeout)

@@ -19,7 +19,8 @@ from sayso.distributed.worker import run_as_main, run_with_log
 __all__ = ["Meeting", "WorkerError", "run_script", "run_workers"]
 
 log = logging.getLogger("sayso")
-A, R = TypeVar("A"), TypeVar("R")
+A = TypeVar("A")
+R = TypeVar("R")
 
 # Seconds between the signal and the kill. A second Ctrl-C cuts them short.
 GRACE_TO_SAVE = 25.0

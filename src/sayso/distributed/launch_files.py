@@ -68,14 +68,14 @@ class LaunchFile(BaseModel):
     num_machines: PositiveInt = 1
     machine_rank: NonNegativeInt = 0
     main_process_ip: str | None = None
-    main_process_port: int | None = Field(None, ge=0, le=65535)
+    main_process_port: int | None = Field(default=None, ge=0, le=65535)
     gpu_ids: str | int | list[int] = "all"
     use_cpu: bool = False
     mixed_precision: Literal["no", "bf16", "fp16"] | None = None
     bf16: bool | None = None
     fp16: bool | None = None
     deepspeed_file: str | None = None
-    stage: int | None = Field(None, ge=0, le=3)
+    stage: int | None = Field(default=None, ge=0, le=3)
     offload_optimizer: Literal["none", "cpu"] | None = None
     offload_parameters: Literal["none", "cpu"] | None = None
     fsdp_offload: bool = False

@@ -53,7 +53,7 @@ class Sharding:
             dist.init_process_group(backend(), store=dist.HashStore(), rank=0, world_size=1)
         # An optimiser that steps a whole head's single bias among shards draws this, and does right.
         warnings.filterwarnings("ignore", "Found a non-scalar tensor with numel=1")
-        group = team.group if team.group and device.type == "cpu" else dist.group.WORLD
+        group = team.group if team.group and device.type == "cpu" else team.gpu_group or dist.group.WORLD
         self.mesh = DeviceMesh.from_group(group, device.type)  # type: ignore[arg-type]
 
     def scatter(self, network: Network) -> None:

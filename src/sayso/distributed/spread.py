@@ -70,7 +70,7 @@ def load_spread(
         lm = spread(lm, team, shard=True, offload=offload, device=device)
     else:
         lm = load(model, **load_arguments)
-        if not load_arguments.get("pretrained", True):
+        if load_arguments.get("pretrained", True) is not True:
             copy_from_leader((weight for weight in lm.parameters() if not weight.requires_grad), team)
         lm = spread(lm, team)
     for name, head in ((heads(lm) if callable(heads) else heads) or {}).items():

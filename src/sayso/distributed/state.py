@@ -79,7 +79,7 @@ def copy_from_leader(tensors: Iterable[Tensor], team: Team) -> None:
     """Overwrites every worker's whole tensors with those of worker 0."""
     if team.size > 1:
         whole = [tensor.detach() for tensor in tensors if not is_sharded(tensor)]
-        _exchange(whole, team, functools.partial(dist.broadcast, src=0))
+        _exchange(whole, team, functools.partial(dist.broadcast, group_src=0))
 
 
 def _exchange(tensors: list[Tensor], team: Team, collective: Callable[..., Any]) -> None:
@@ -90,7 +90,7 @@ def _exchange(tensors: list[Tensor], team: Team, collective: Callable[..., Any])
         parts = [tensor.to(device).flatten() for tensor in bucket]
         flat = parts[0] if len(parts) == 1 else torch.cat(parts)
         with team.exchange():
-            collective(flat, group=None if on_gpu else team.group)
+            collective(flat, group=team.gpu_group if on_gpu else team.group)
         for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
             tensor.copy_(part.view_as(tensor))
 

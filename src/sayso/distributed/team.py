@@ -27,7 +27,8 @@ class Team:
     def __init__(self, place: Place, group: "ProcessGroup | None", watch: "Watch | None") -> None:
         self.rank, self.size, self.leads = place.rank, place.size, place.rank == 0
         self.place = place
-        self.group = group  # gloo, for objects and CPU tensors; GPU tensors use the default group
+        self.group = group  # gloo, for objects and CPU tensors
+        self.gpu_group: ProcessGroup | None = None  # the default group, unless the team is a part of it
         self._watch = watch
 
     @classmethod
@@ -53,7 +54,7 @@ class Team:
 
         box = [obj]
         with self.exchange():
-            dist.broadcast_object_list(box, source, self.group)
+            dist.broadcast_object_list(box, group=self.group, group_src=source)
         return obj if self.rank == source else box[0]
 
     @contextmanager
