@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib.style
 from matplotlib.axes import Axes
@@ -13,9 +14,9 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 from sayso.report.curves import Curve, curve
 from sayso.report.runs import OUTCOMES, Experiment
 
-# Told apart with the common kinds of colour blindness, on a light page and on a dark one.
+# Middle tones, since one drawing serves a light page and a dark one.
 COLOURS = ("#3b76e0", "#e8833a", "#1fa187", "#c8569b", "#8a6fdf", "#b59b1c", "#4fb4dc", "#8b8f98")
-NOT_CHARTED = ("update", "steps", "episodes", "eval_success", "eval_return")
+NOT_CHARTED = ("update", "steps", "eval_success", "eval_return")
 LARGE, SMALL = (6.0, 3.1), (3.1, 1.75)  # inches
 
 _STYLE = {
@@ -76,7 +77,14 @@ def _chart(experiments: Sequence[Experiment], name: str, axis: str, reach: float
             _draw(axes, trained, colour(index), 2.0 if large else 1.4)
         if held_out := curve(experiment.runs, f"eval_{name}", axis):
             evaluated = True
-            axes.plot(held_out.x, held_out.mean, "o", color=colour(index), markerfacecolor="none", ms=5)
+            look: dict[str, Any] = {
+                "color": colour(index),
+                "linewidth": 1,
+                "markerfacecolor": "none",
+                "ms": 5,
+            }
+            axes.plot(held_out.x, held_out.mean, "o:", **look)
+            axes.vlines(held_out.x, held_out.low, held_out.high, colour(index), linewidth=1, alpha=0.5)
     axes.set_xlim(0, reach * 1.02 or 1)
     if name == "success":
         axes.set_ylim(-0.03, 1.03)

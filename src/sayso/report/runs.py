@@ -22,6 +22,8 @@ SAME_EXPERIMENT = (
     *("seed", "output", "updates", "workers", "checkpoint", "eval", "distributed", "log"),
     *("model.device", "model.token_budget", "model.gradient_checkpointing", "env.parallel"),
 )
+MAIN_KEYS = ("model.name", "env.id", "algorithm.name")
+LABEL_KEYS = 4  # a label names every setting that differs, up to this many
 # Means over the episodes that ended in an update, which therefore weighs as much as it has episodes.
 OUTCOMES = ("success", "return")
 
@@ -68,10 +70,9 @@ def read_run(path: Path) -> Run:
 def experiments(runs: Sequence[Run]) -> list[Experiment]:
     incidental = tuple(f"{key}." for key in SAME_EXPERIMENT)
     keys = [key for key in differing(runs) if not f"{key}.".startswith(incidental)]
-    groups = defaultdict(list)
-    for run in runs:
-        groups[tuple((key, run.settings[key]) for key in keys if key in run.settings)].append(run)
-    return [Experiment(_label(own, keys, members), members) for own, members in groups.items()]
+    groups = _grouped(runs, keys)
+    named = keys if len(keys) <= LABEL_KEYS else _telling([group[0] for group in groups], keys)
+    return [Experiment(_label(group[0], named, len(keys) - len(named)), group) for group in groups]
 
 
 def differing(runs: Sequence[Run]) -> list[str]:
@@ -79,10 +80,28 @@ def differing(runs: Sequence[Run]) -> list[str]:
     return list(dict.fromkeys(key for (key, _), count in counts.items() if count < len(runs)))
 
 
-def _label(own: Sequence[tuple[str, str]], keys: Sequence[str], runs: Sequence[Run]) -> str:
-    if own:
-        return ", ".join(f"{key}={shortened(value, 120)}" for key, value in own)
-    return f"without {', '.join(keys)}" if keys else runs[0].settings.get("algorithm.name", runs[0].name)
+def _grouped(runs: Sequence[Run], keys: Sequence[str]) -> list[list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[tuple(map(run.settings.get, keys))].append(run)
+    return list(groups.values())
+
+
+def _telling(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
+    """Of many differences, the main ones and as many more as tell these runs apart."""
+    chosen = [key for key in MAIN_KEYS if key in keys]
+    while len(_grouped(runs, chosen)) < len(runs):
+        chosen.append(max(keys, key=lambda key: len(_grouped(runs, [*chosen, key]))))
+    return chosen
+
+
+def _label(run: Run, keys: Sequence[str], more: int) -> str:
+    if not keys:
+        return run.settings.get("algorithm.name", run.name)
+    parts = [
+        f"{key}={shortened(run.settings[key], 120)}" if key in run.settings else f"no {key}" for key in keys
+    ]
+    return ", ".join(parts) + (f" (and {more} more)" if more else "")
 
 
 def parse_line(line: bytes, path: Path, number: int) -> dict[str, Any] | None:

@@ -14,7 +14,7 @@ from sayso.envs.contract import EVALUATION_SEEDS
 from sayso.errors import UsageError
 from sayso.report import terminal
 from sayso.training.checks import check_playing
-from sayso.training.episodes import Decision, Episode
+from sayso.training.episodes import Decision, Episode, Step
 from sayso.training.origin import find_origin
 from sayso.training.seeds import derive
 from sayso.training.settings import Override
@@ -102,7 +102,9 @@ class _Table:
 
     def _show(self, game: "Game", proposal: Decision) -> None:
         view = game.view
-        value = f", value {proposal.values[0]:.3f}" if proposal.values else ""
+        # Acting gives a choice its value, but not a reply.
+        values = self.player.agent.appraise([Step(view, proposal, 0.0)])[0].decision.values
+        value = f", value {values[0]:.3f}" if values else ""
         title = terminal.plain(f"seed {game.seed}, step {len(game.steps) + 1}{value}")
         self.console.rule(title, align="left", style="dim")
         if view.goal:

@@ -69,7 +69,7 @@ function drawGrid(grids) {
 function drawValues(values, present) {
   const low = Math.min(...values);
   const span = Math.max(...values) - low || 1;
-  const points = values.map((value, at) => [(160 * at) / (values.length - 1), 28 - (26 * (value - low)) / span]);
+  const points = values.map((value, at) => [(120 * at) / (values.length - 1), 28 - (26 * (value - low)) / span]);
   const [cx, cy] = points[present];
   return svg("svg", {}, svg("polyline", { points: points.join(" ") }), svg("circle", { cx, cy, r: 3.5 }));
 }

@@ -78,6 +78,8 @@ function openStep(wanted) {
   put("goal", step?.goal ?? episode.goal ?? `Episode ${episode.number.toLocaleString("en")}`);
   if (at >= last) pause();
   if (!step) return;
+  byId("step").className = step.candidates ? "" : "written";
+  byId("seen").hidden = step.observation === step.prompt;
   put("observation", step.observation ?? "");
   showPicture(steps);
   (step.candidates ? showChoice : showReply)(step);

@@ -1,0 +1,216 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from written_runs import episode, step, updates, viewed, write_run
+
+from sayso import UsageError
+from sayso.report import write_report
+from sayso.report.curves import curve
+from sayso.report.runs import SAME_EXPERIMENT, experiments, read_run
+from sayso.training.settings import INCIDENTAL
+
+
+def words(page, section):
+    markup = re.search(f'<section id="{section}">(.*?)</section>', page.read_text(), re.S)[1]
+    return " ".join(re.sub("<[^>]*>", " ", markup).split())
+
+
+def charted(page):
+    return re.findall('data-metric="(.*?)"', page.read_text())
+
+
+def labels(tmp_path, *settings):
+    runs = [read_run(write_run(tmp_path / str(place), **each)) for place, each in enumerate(settings)]
+    return {group.label: [run.name for run in group.runs] for group in experiments(runs)}
+
+
+def test_the_command_reports_without_torch_or_training(tmp_path):
+    run = write_run(tmp_path / "run", updates([0.0, 1.0]), [episode()])
+    command = [sys.executable, "-X", "importtime", "-m", "sayso", "report", str(run)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout == f"{run / 'report.html'}\n"
+    imported = re.findall(r"\| +(\S+)$", done.stderr, re.M)
+    assert "matplotlib" in imported
+    assert not {"torch", "sayso.training"} & set(imported)
+    assert sorted(os.listdir(run)) == ["config.yaml", "episodes.jsonl", "metrics.jsonl", "report.html"]
+
+
+def test_results_weigh_updates_by_their_episodes_and_times_add_up(tmp_path):
+    metrics = updates([9.0] * 18 + [0.0, 1.0], time_rollout=1.0, time_learn=3.0, time_eval=0.0)
+    metrics[-1]["episodes"] = 3
+    page = write_report([write_run(tmp_path / "run", metrics, updates=50)])
+    assert "return 0.750 updates 20 of 50 steps 200 time 80.0 s" in words(page, "summary")
+    assert words(page, "time").endswith("2.50 steps a second playing 20.0 s, 25% learning 60.0 s, 75%")
+
+
+def test_metrics_that_move_are_charted_and_gaps_are_passed_over(tmp_path):
+    metrics = updates([None, 0.5, float("nan")], lr=0.1, note="text")
+    for line, own in zip(metrics, [1.0, float("inf"), 2.0], strict=True):
+        line["mine"] = own
+    metrics[1]["eval_return"] = 0.4
+    page = write_report([write_run(tmp_path / "run", metrics)])
+    assert charted(page) == ["return", "mine"]
+    assert "held-out" in words(page, "curves")
+    assert "return 0.500" in words(page, "summary")
+
+
+def test_a_run_on_a_data_set_leads_with_its_loss(tmp_path):
+    page = write_report([write_run(tmp_path / "run", updates([None], steps=0, loss=2.0))])
+    assert charted(page) == ["loss"]
+    assert words(page, "summary").startswith("loss 2.00")
+    assert "environment steps" not in words(page, "curves")
+    assert "No episode is logged" in words(page, "episodes")
+
+
+@pytest.mark.parametrize("logs", [True, False])
+def test_a_run_without_an_update(tmp_path, logs):
+    run = write_run(tmp_path / "run")
+    for log in [] if logs else list(run.glob("*.jsonl")):
+        log.unlink()
+    assert "No update has finished yet" in words(write_report([run]), "curves")
+
+
+@pytest.mark.parametrize(("cut", "kept"), [(1, 3), (2, 2), (30, 2)])
+def test_a_half_written_last_line_is_left_out(tmp_path, cut, kept):
+    run = write_run(tmp_path / "run", updates([None] * 3), [episode(seed=seed) for seed in range(3)])
+    for log in run.glob("*.jsonl"):
+        log.write_bytes(b"\r\n" + log.read_bytes()[:-cut])
+    page = write_report([run])
+    assert f"updates {kept} " in words(page, "summary")
+    assert [each["seed"] for each in viewed(page)[0]["episodes"]] == list(range(kept))
+
+
+def test_a_hundred_thousand_episodes_are_sampled_into_a_small_page(tmp_path):
+    run = write_run(tmp_path / "run")
+    line = json.dumps(episode(step(), step(), seed="SEED")).replace('"SEED"', "%d") + "\n"
+    with (run / "episodes.jsonl").open("w") as log:
+        log.writelines(line % seed for seed in range(100_000))
+    page = write_report([run])
+    seeds = [each["seed"] for each in viewed(page)[0]["episodes"]]
+    assert page.stat().st_size < 10_000_000
+    assert "sample of 300 of the 100,000 logged episodes, evenly spaced" in words(page, "episodes")
+    assert (len(seeds), seeds[0], seeds[-1]) == (300, 0, 99_999)
+    assert {later - earlier for earlier, later in pairwise(seeds)} == {334, 335}
+
+
+def test_long_episodes_and_several_runs_share_the_room(tmp_path):
+    # "<" takes six bytes in the page, and one in the log.
+    long = episode(*[step(prompt="start" + "<" * 25_000 + "end")] * 8)
+    runs = [write_run(tmp_path / str(seed), [], [long] * 20, seed=seed) for seed in range(2)]
+    page = write_report(runs, tmp_path / "both.html")
+    assert page.stat().st_size < 7_000_000
+    for run in viewed(page):
+        first, last = run["episodes"][0], run["episodes"][-1]
+        assert (first["number"], last["number"], last["length"], len(last["steps"])) == (1, 20, 8, 4)
+        assert re.fullmatch(r"start<+ \[… 5,008 characters left out …\] <+end", last["steps"][0]["prompt"])
+
+
+def test_seeds_share_a_band_and_other_settings_make_the_labels(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = [
+        write_run(Path("a"), updates([0.0, 0.2]), optimizer={"lr": 0.1}, seed=1),
+        write_run(Path("b"), updates([0.0, 0.6]), optimizer={"lr": 0.1}, seed=2, workers=2, updates=7),
+        write_run(Path("c"), updates([0.0, 1.0]), optimizer={"lr": 0.5}, seed=1),
+    ]
+    page = write_report([*runs, tmp_path / "a"])
+    assert page == Path("comparison.html")
+    assert "optimizer.lr=0.1 1, 2 2 20 – 0.400 0.200 to 0.600 optimizer.lr=0.5 1 " in words(page, "summary")
+    assert page.read_text().count('class="band"') == 1
+
+
+def test_a_band_compares_runs_at_equal_steps(tmp_path):
+    slow = read_run(write_run(tmp_path / "slow", updates([0.0, 1.0, 2.0, 3.0], steps=10)))
+    fast = read_run(write_run(tmp_path / "fast", updates([4.0, 8.0, 0.0], steps=20)))
+    band = curve([slow, fast, read_run(write_run(tmp_path / "new"))], "return", "steps")
+    assert band.x.tolist() == [20, 30, 40]
+    assert (band.low.tolist(), band.mean.tolist(), band.high.tolist()) == (
+        [1, 2, 3],
+        [2.5, 4, 5.5],
+        [4, 6, 8],
+    )
+
+
+def test_runs_that_share_no_steps_are_drawn_alone(tmp_path):
+    runs = [write_run(tmp_path / str(steps), updates([1.0], steps=steps)) for steps in (10, 20)]
+    assert charted(write_report(runs, tmp_path / "new" / "page.html")) == ["return"]
+
+
+def test_a_long_curve_averages_its_neighbours(tmp_path):
+    found = curve([read_run(write_run(tmp_path / "run", updates([0.0, 1.0] * 150)))], "return", "update")
+    assert found.x.tolist() == list(range(2, 301, 2))
+    assert set(found.mean) == {0.5}
+
+
+def test_labels_name_a_missing_setting(tmp_path):
+    found = labels(tmp_path, {"env": {"kwargs": {}}}, {"env": {"kwargs": {"doors": [1, 2]}}})
+    assert found == {"no env.kwargs.doors": ["0"], "env.kwargs.doors=[1, 2]": ["1"]}
+
+
+def test_labels_of_unlike_runs_are_short_and_still_differ(tmp_path):
+    other = {"algorithm": {"name": "grpo"}, **dict.fromkeys("abcd", 2)}
+    found = labels(tmp_path, {**dict.fromkeys("abcd", 1), "z": 1}, {**other, "z": 1}, {**other, "z": 2})
+    assert list(found) == [
+        f"algorithm.name={name}, z={z} (and 4 more)" for name, z in [("ppo", 1), ("grpo", 1), ("grpo", 2)]
+    ]
+
+
+def test_an_experiment_is_what_training_calls_one_run_but_for_the_seed():
+    assert set(SAME_EXPERIMENT) == {"seed", *INCIDENTAL}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("config.yaml", "format: 2", "config.yaml has format 2"),
+        ("config.yaml", "a: [", "cannot read .*config.yaml"),
+        ("config.yaml", "", "config.yaml holds no settings"),
+        ("metrics.jsonl", '{"update": 1}\n{"upd\n', "metrics.jsonl is damaged: line 2"),
+        ("metrics.jsonl", '{"loss": 1}\n', 'line 1 has no "update"'),
+        ("episodes.jsonl", "\n[]\n", "episodes.jsonl is damaged: line 2"),
+        ("episodes.jsonl", '{"steps": 3}\n', 'line 1 has no list of "steps"'),
+    ],
+)
+def test_a_damaged_file_is_named_and_the_old_report_stays(tmp_path, name, text, message):
+    run = write_run(tmp_path / "run")
+    (run / "report.html").write_text("old")
+    (run / name).write_text(text)
+    with pytest.raises(UsageError, match=message):
+        write_report([run])
+    assert (run / "report.html").read_text() == "old"
+
+
+def test_wrong_paths_are_refused(tmp_path):
+    run = write_run(tmp_path / "run", updates([None]))
+    (run / "folder.html").mkdir()
+    before = sorted(run.iterdir())
+    for runs, output, message in [
+        ([], None, "needs a run folder"),
+        ([tmp_path / "absent"], None, "absent is not a run folder"),
+        ([tmp_path], None, "To compare the runs in it"),
+        ([run], run / "metrics.jsonl", r"must end in \.html"),
+        ([run], run / "folder.html", r"cannot write .*folder\.html"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            write_report(runs, output)
+    assert sorted(run.iterdir()) == before
+
+
+def test_a_full_disk_keeps_the_old_report(tmp_path, monkeypatch):
+    run = write_run(tmp_path / "run")
+    (run / "report.html").write_text("old")
+
+    def write_a_part(path, text, encoding):
+        path.write_bytes(text[:9].encode())
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", write_a_part)
+    with pytest.raises(UsageError, match="No space left"):
+        write_report([run])
+    assert (run / "report.html").read_text() == "old"
+    assert len(os.listdir(run)) == 4
