@@ -1,11 +1,12 @@
 """What each worker does for `train` and `evaluate`."""
 
-import logging
 from contextlib import ExitStack, closing
 from typing import Any
 
 from sayso.distributed.team import join
 from sayso.envs.contract import EVALUATION_SEEDS
+from sayso.report import write_report
+from sayso.report.trackers import open_trackers
 from sayso.training import evaluation
 from sayso.training.config import Config
 from sayso.training.environments import Environments
@@ -15,6 +16,7 @@ from sayso.training.origin import Origin
 from sayso.training.progress import progress
 from sayso.training.rollouts import Player
 from sayso.training.run_folder import RunFolder
+from sayso.training.settings import plain
 from sayso.training.trained import open_agent, starting_agent
 
 
@@ -27,7 +29,7 @@ def train_as_worker(config: Config) -> None:
         if checkpoint is not None and checkpoint.state["update"] == config.updates:
             if team.leads:
                 folder.begin(config, checkpoint)
-                _write_report(folder)
+                write_report([folder.path])
                 print(f"{folder.path} has all its {config.updates} updates. Raise `updates` to train on.")
             return
         loop = Loop(config, starting_agent(config, team, reference=config.algorithm.kl > 0), team, resources)
@@ -42,14 +44,19 @@ def train_as_worker(config: Config) -> None:
             f"{folder.path}: {'resuming after' if loop.update else 'starting at'} update {loop.update}",
             flush=True,
         )
-        watchers = [resources.enter_context(progress(loop.update, config.updates))]
+        trackers = open_trackers(
+            config.log.trackers, folder.path, plain(config.model_dump()), loop.update + 1
+        )
+        watchers = [
+            resources.enter_context(each) for each in (trackers, progress(loop.update, config.updates))
+        ]
 
         def show(metrics: Metrics) -> None:
             for watcher in watchers:
                 watcher(metrics)
 
         loop.run(show)
-        _write_report(folder)
+        write_report([folder.path])
 
 
 def evaluate_as_worker(
@@ -63,7 +70,3 @@ def evaluate_as_worker(
             player = Player(agent, envs, greedy=greedy)
             played = evaluation.play(player, EVALUATION_SEEDS, episodes, config.seed)
         return evaluation.summarise(played) | (evaluation.kl_summary(player, played) if with_kl else {})
-
-
-def _write_report(folder: RunFolder) -> None:
-    logging.getLogger("sayso").debug("no report for %s", folder.path)
