@@ -1,0 +1,1 @@
+"""The name of Lamorel's launcher, for programs that run on sayso."""

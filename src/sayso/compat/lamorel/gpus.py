@@ -1,0 +1,76 @@
+"""Which GPUs each LLM process gets. Ids are plain ints that count the visible GPUs, as accelerate wants."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from sayso.compat.lamorel.settings import UNNAMED, Settings, SettingsV2, SettingsV3, model_ranks
+from sayso.errors import UsageError
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+def assign_gpus(
+    settings: Settings, neighbours: Sequence[int], narrowed: bool = False
+) -> dict[int, list[int]]:
+    """The GPUs of each LLM process among `neighbours`, by rank. An empty list means the CPU.
+
+    Args:
+        neighbours: the ranks that see the same GPUs as this process.
+        narrowed: the script has chosen this process's GPUs itself, through CUDA_VISIBLE_DEVICES.
+    """
+    return (
+        _blocks(settings, neighbours)
+        if isinstance(settings, SettingsV2)
+        else _listed(settings, neighbours, narrowed)
+    )
+
+
+def _blocks(settings: SettingsV2, neighbours: Sequence[int]) -> dict[int, list[int]]:
+    ranks = [rank for rank in model_ranks(settings)[UNNAMED] if rank in neighbours]
+    wanted = settings.llm_args.parallelism
+    if not wanted.use_gpu or not ranks:
+        return {rank: [] for rank in ranks}
+    block = torch.cuda.device_count() // len(ranks)
+    if not block:
+        lower = "Lower lamorel_args.distributed_setup_args.n_llm_processes, or set"
+        raise UsageError(
+            f"Each LLM process needs a GPU of its own. This machine runs {len(ranks)}, and {_found()}. "
+            f"{lower if torch.cuda.device_count() else 'Set'} lamorel_args.llm_args.parallelism.use_gpu=false."
+        )
+    used = min(block, wanted.model_parallelism_size)
+    return {rank: list(range(index * block, index * block + used)) for index, rank in enumerate(ranks)}
+
+
+def _listed(settings: SettingsV3, neighbours: Sequence[int], narrowed: bool) -> dict[int, list[int]]:
+    setup, found = settings.distributed_setup_args, torch.cuda.device_count()
+    assigned = {}
+    for name, ranks in model_ranks(settings).items():
+        listed = setup.llm_processes[name].devices_per_process
+        key = f"lamorel_args.distributed_setup_args.llm_processes.{name}.devices_per_process"
+        for rank in set(ranks) & set(neighbours):
+            entry = "cpu" if listed == "cpu" else listed[rank - ranks.start]
+            ids = [
+                device
+                for device in (entry if isinstance(entry, list) else [entry])
+                if isinstance(device, int)
+            ]
+            if narrowed and len(ids) == found:
+                ids = list(range(found))
+            if ids and max(ids) >= found:
+                raise UsageError(f"{key} asks for GPU {max(ids)}, but {_found()}. List those, or cpu.")
+            if not ids and setup.backend == "nccl":
+                raise UsageError(
+                    f"{key} has a process on the CPU, where nccl does not work. "
+                    "Set lamorel_args.distributed_setup_args.backend=gloo."
+                )
+            assigned[rank] = ids
+    return assigned
+
+
+def _found() -> str:
+    gpus = ", ".join(f"cuda:{index}" for index in range(torch.cuda.device_count())) or "none"
+    return f"the GPUs found are: {gpus}" + (
+        f" ({VISIBLE}={os.environ[VISIBLE]})" if VISIBLE in os.environ else ""
+    )

@@ -1,0 +1,12 @@
+"""Stands in for gym, in scripts that Lamorel's launcher runs. It makes BabyAI's levels and nothing else."""
+
+from typing import Any
+
+from sayso.errors import UsageError
+
+
+def make(id: str, **kwargs: Any) -> Any:
+    """`babyai_text` replaces this with a function that knows its levels."""
+    raise UsageError(
+        f"Cannot make {id!r}. For a BabyAI level, import babyai_text first; for others, install gym."
+    )

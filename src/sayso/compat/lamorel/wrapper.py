@@ -1,0 +1,173 @@
+"""A model with its heads, in the shape that initializers, updaters and checkpoints know."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sayso.compat.lamorel.calls import Options, Text, read_candidates, read_contexts, read_options
+from sayso.compat.lamorel.checkpoints import modernise_in_place
+from sayso.compat.lamorel.passes import choose_pass
+from sayso.compat.lamorel.plugins import SCORE, BaseModuleFunction
+from sayso.compat.lamorel.rows import Minibatch, Rows
+from sayso.compat.lamorel.settings import ModelV2, ModelV3
+from sayso.compat.lamorel.shares import join_rows
+from sayso.errors import UsageError
+from sayso.model import LanguageModel, load
+from sayso.model.records import Encoded, Ids
+
+
+class Wrapper(nn.Module):
+    """Its two children and their order are those of Lamorel's checkpoints, so it must get no other."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, settings: ModelV2 | ModelV3, gpus: Sequence[int] = ()
+    ) -> None:
+        super().__init__()
+        self._LLM_model = model
+        self._module_functions = nn.ModuleDict({SCORE: BaseModuleFunction()})
+        self._LLM_tokenizer = tokenizer
+        self.settings = settings
+        self.gpus = list(gpus)
+        self.device = gpus[0] if gpus else "cpu"
+        self.pad_token = _pad_token(tokenizer, settings)
+        self._loaded: tuple[list[nn.Module], LanguageModel] | None = None
+        self.register_load_state_dict_pre_hook(modernise_in_place)
+
+    @property
+    def is_half(self) -> bool:
+        return any(p.dtype in (torch.float16, torch.bfloat16) for p in self._LLM_model.parameters())
+
+    @property
+    def policy(self) -> LanguageModel:
+        """The core's view of the model, which a script may replace or adapt at any time."""
+        parts = list(self._LLM_model.modules())
+        if self._loaded is None or self._loaded[0] != parts:
+            model = self._LLM_model
+            device = "cpu" if all(p.is_cpu for p in model.parameters()) else "auto"  # either way, it stays
+            precision = "bfloat16" if self.is_half else "float32"
+            self._loaded = (
+                parts,
+                load(model, precision=precision, device=device, tokenizer=self._LLM_tokenizer),
+            )
+        return self._loaded[1]
+
+    def forward(
+        self, module_function_keys: Sequence[str], contexts: Any, candidates: Any = None, **kwargs: Any
+    ) -> list[dict[str, Any]]:
+        """What `Caller.custom_module_fns` gives, in this process."""
+        v3 = isinstance(self.settings, ModelV3)
+        heads = [key for key in self._module_functions if key != SCORE]
+        options = read_options(
+            module_function_keys, heads, ({"pad_contexts": False} if v3 else {}) | kwargs, v3
+        )
+        contexts = read_contexts(contexts)
+        return self._compute(
+            module_function_keys, contexts, read_candidates(candidates, len(contexts)), options
+        )
+
+    def _compute(
+        self, keys: Sequence[str], contexts: list[Text], candidates: list[list[Text]], options: Options
+    ) -> list[dict[str, Any]]:
+        self.activate(options.peft_adapter)
+        if not contexts or not len(keys):
+            return [{} for _ in contexts]
+        policy = self.policy
+        own_ids = [[self._ids(candidate) for candidate in own] for own in candidates]
+        batch = policy.codec.encode_batch(self.context_ids(contexts), own_ids, options.add_eos_on_candidates)
+        with torch.set_grad_enabled(bool(options.require_grad)):
+            if set(keys) == {SCORE}:
+                scores = policy.forward([ids for ids, _ in batch], [own for _, own in batch]).scores
+                results = [{SCORE: own.cpu()} for own in scores]
+            else:
+                results = self._run_heads(policy, keys, batch, options)
+            if SCORE in keys and not options.return_logprobs:
+                results = [result | {SCORE: result[SCORE].exp()} for result in results]
+        return results
+
+    def activate(self, adapter: str | None) -> None:
+        if adapter is None:
+            return
+        known = list(getattr(self._LLM_model, "peft_config", ()))
+        if adapter not in known:
+            raise UsageError(f"peft_adapter is {adapter!r}, but the model's adapters are {known}.")
+        self._LLM_model.set_adapter(adapter)
+
+    def context_ids(self, contexts: Sequence[Text]) -> list[Ids]:
+        known = {context: self._ids(context) for context in {c for c in contexts if isinstance(c, str)}}
+        for context, ids in known.items():
+            if not ids:
+                raise UsageError(f"The context {context!r} is empty once tokenised. The model needs a token.")
+        return [known[context] if isinstance(context, str) else self._ids(context) for context in contexts]
+
+    def _ids(self, text: Text) -> Ids:
+        """As written: the core would move a context's trailing spaces, and users' checkpoints expect them."""
+        if not isinstance(text, str):
+            return tuple(text)
+        return tuple(self._LLM_tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def _run_heads(
+        self, policy: LanguageModel, keys: Sequence[str], batch: list[Encoded], options: Options
+    ) -> list[dict[str, Any]]:
+        rows = Rows(
+            batch, options, self.pad_token, not policy.is_encoder_decoder, self.settings.pre_encode_inputs
+        )
+        size = int(options.minibatch_size or self.settings.minibatch_size)
+        run = choose_pass(policy, rows, size)
+        pieces = defaultdict(list)
+        for minibatch in rows.minibatches(size):
+            outputs, shown = run(minibatch)
+            results = {key: self._head(key, outputs, shown, minibatch, options) for key in keys}
+            del outputs, shown  # the logits are the largest tensor, and the next pass makes more
+            for owner, piece in _by_context(results, minibatch.owners):
+                pieces[owner].append(piece)
+        return [join_rows(pieces[owner]) for owner in range(len(batch))]
+
+    def _head(
+        self, key: str, outputs: Any, shown: dict[str, Any], minibatch: Minibatch, options: Options
+    ) -> Any:
+        if key == SCORE:  # the rows are computed already, so the fast path would only repeat work
+            return minibatch.scores(outputs["logits"])
+        more = (
+            {"current_minibatch_ids": list(minibatch.numbers)} if isinstance(self.settings, ModelV3) else {}
+        )
+        result = self._module_functions[key](
+            outputs,
+            minibatch=shown,
+            tokenized_contexts=minibatch.tokenized_contexts(),
+            **more,
+            **options.for_heads,
+        )
+        for part in result.values() if isinstance(result, Mapping) else [result]:
+            if not isinstance(part, Tensor) or part.shape[:1] != (len(minibatch.numbers),):
+                got = f"shape {list(part.shape)}" if isinstance(part, Tensor) else f"a {type(part).__name__}"
+                raise UsageError(
+                    f"The head {key!r} must return a tensor with an entry for each of the minibatch's "
+                    f"{len(minibatch.numbers)} rows, not {got}."
+                )
+        return result
+
+
+def _by_context(results: Mapping[str, Any], owners: Sequence[int]) -> Iterator[tuple[int, Any]]:
+    def cut(value: Any, rows: slice) -> Any:
+        return (
+            value[rows]
+            if isinstance(value, Tensor)
+            else {key: cut(part, rows) for key, part in value.items()}
+        )
+
+    start = 0
+    for owner, run in groupby(owners):
+        stop = start + len(list(run))
+        yield owner, cut(results, slice(start, stop))
+        start = stop
+
+
+def _pad_token(tokenizer: Any, settings: ModelV2 | ModelV3) -> int:
+    if isinstance(settings, ModelV2):
+        return 0  # scripts' heads find the padding by comparing with 0
+    choices = (tokenizer.pad_token_id, settings.pad_token_id, tokenizer.eos_token_id, 0)
+    return next(choice for choice in choices if choice is not None)
