@@ -1,75 +1,78 @@
-"""Environments as users write them, good and bad, importable from a subprocess."""
+"""Environments as users write them, small enough for a tiny random model."""
 
 import os
 import random
-import time
-from pathlib import Path
 
 import gymnasium as gym
 
-
-class Scripted:
-    """A plain class that returns what it is given."""
-
-    def __init__(self, reset=("start", {}), step=("end", 1, True, False, {})):
-        self.results = {"reset": reset, "step": step}
-
-    def reset(self, seed=None):
-        return self.results["reset"]
-
-    def step(self, action):
-        return self.results["step"]
+WORDS = ["Observation", "Action", "Goal", ":", "say", "red", "blue", "good", "bad", "one", "two", "go"]
 
 
-class Counter(gym.Env):
-    """Counts on from its seed. Some actions misbehave, and it can record its process in a folder."""
+class Echo(gym.Env):
+    """The agent writes, and earns a point for each turn that it begins with the word shown."""
 
-    def __init__(self, stride=1, folder=None):
-        self.stride, self.folder = stride, folder
+    def __init__(self, turns=1, words=("red", "blue")):
+        self.turns, self.words = turns, words
 
     def reset(self, *, seed=None, options=None):
-        self.count = seed
-        if self.folder:
-            Path(self.folder, f"{os.getpid()}.pid").touch()
-        return str(self.count), {"goal": "count", "actions": ["up", "stop"]}
+        super().reset(seed=seed)
+        self.right, self.left = 0, self.turns
+        return self.show(), {}
+
+    def show(self):
+        self.word = self.words[self.np_random.integers(len(self.words))]
+        return f"say {self.word}"
 
     def step(self, action):
-        if action == "raise":
-            raise KeyError("no such move")
-        if action == "die":
-            os._exit(7)
-        if action == "hang":
-            Path(self.folder, "hanging").touch()
-            time.sleep(600)
-        self.count += self.stride
-        info = {"actions": ["up", "stop"], "tokens": getattr(action, "tokens", None)}
-        return str(self.count), self.count / 2, action == "stop", False, info
+        earned = action.split()[:1] == [self.word]
+        self.right, self.left = self.right + earned, self.left - 1
+        return self.show(), float(earned), not self.left, False, {"success": self.right == self.turns}
 
     def expert_action(self):
-        return "stop" if self.count > 10 else "up"
-
-    def snapshot(self):
-        return {"count": self.count}
-
-    def close(self):
-        if self.folder:
-            Path(self.folder, f"{os.getpid()}.closed").touch()
+        return self.word
 
 
-class Together(Counter):
-    @staticmethod
-    def step_many(envs, actions):
-        return [(f"one of {len(envs)}", 0, True, False, {}) for _ in envs]
+class Mixed(gym.Env):
+    """Chosen and written steps by turns, in episodes of different lengths that end or are cut."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left, self.cut = int(self.np_random.integers(2, 6)), bool(self.np_random.integers(2))
+        return self.show()
+
+    def show(self):
+        actions = ["go", "go forward", "turn left right"][: 2 + self.left % 2]
+        return f"step {self.np_random.integers(9)}", {"actions": actions} if self.left % 3 else {}
+
+    def step(self, action):
+        self.left -= 1
+        observation, info = self.show()
+        reward = sum(action.encode()) % 5 / 4
+        return observation, reward, not self.left and not self.cut, not self.left and self.cut, info
 
 
-class Unseeded(Scripted):
-    def reset(self, seed=None):
-        return str(random.random()), {}
+class Corridor(gym.Env):
+    """Never ends by itself, and prints as some libraries do."""
+
+    def __init__(self, repeatable=True, reward=1.0):
+        self.repeatable, self.reward = repeatable, reward
+
+    def reset(self, *, seed=None, options=None):
+        print("a new corridor")
+        os.write(1, b"from C\n")
+        self.at = 0
+        return f"seed {seed if self.repeatable else random.SystemRandom().random()}", {
+            "actions": ["go", "no"]
+        }
+
+    def step(self, action):
+        self.at += action == "go"
+        return f"at {self.at}", self.reward, False, False, {"actions": ["go", "no"]}
 
 
-def reply_length(replies):
-    return [len(reply) for reply in replies]
+def says_good(prompts, replies):
+    return [float("good" in reply.split()) for reply in replies]
 
 
-gym.register("ToyCounter-v0", Counter, kwargs={"stride": 5}, max_episode_steps=2)
-gym.register("ToyTogether-v0", Together, max_episode_steps=2)
+def pays_each_token(prompts, replies):
+    return [[float(piece.strip() == "good") for piece in reply.pieces] for reply in replies]

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -14,6 +13,7 @@ import typer
 
 import sayso
 from sayso.errors import SaysoError, UsageError
+from sayso.report.text import printable
 
 app = typer.Typer(
     help="Train Hugging Face language models to act, by reinforcement learning.",
@@ -53,7 +53,7 @@ def evaluate(
     with _output_to_stderr():
         found = sayso.evaluate(run, overrides or [], episodes=episodes, greedy=greedy, checkpoint=checkpoint)
     if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(found) if as_json else _printable(_describe(found)))
+        print(json.dumps(found) if as_json else printable(_describe(found)))
 
 
 @app.command()
@@ -94,7 +94,7 @@ def report(
     """Write a page with learning curves, times and episodes. It works during a run too."""
     from sayso.report import write_report
 
-    print(_printable(str(write_report(runs, output))))
+    print(printable(str(write_report(runs, output))))
 
 
 @app.command()
@@ -167,7 +167,7 @@ def main() -> None:
     try:
         app(prog_name="sayso")
     except SaysoError as error:
-        print(f"error: {_printable(str(error))}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
 
 
@@ -182,11 +182,6 @@ def _describe(found: dict[str, Any]) -> str:
 
     tasks = [f"  {task}: {line(summary)}" for task, summary in found.get("tasks", {}).items()]
     return "\n".join([f"{line(found)}, with 95% intervals", *tasks])
-
-
-def _printable(text: str) -> str:
-    """Messages quote files and environments, whose escape codes must not reach a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 @contextmanager

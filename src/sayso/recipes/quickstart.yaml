@@ -4,7 +4,7 @@ updates: 24                 # of 32 environments × 8 steps: 6,144 steps in all
 
 model:
   name: google/flan-t5-small
-  freeze_embeddings: true   # and the vocabulary head: they are 43% of the weights
+  freeze_embeddings: auto   # where they are large, as here: with the vocabulary head, 43% of the weights
 
 env:
   id: BabyAI-GoToRedBallNoDists-v0

@@ -54,6 +54,8 @@ Objective = Callable[[Readings, Sequence[int]], Loss]
 class Agent(ABC):
     """On several workers, every worker makes the same calls with the same arguments."""
 
+    is_expert = False  # True where the environment's expert acts for the agent
+
     @abstractmethod
     def decide(self, situations: Sequence[Situation], greedy: bool = False) -> list[Decision]:
         """Act in each situation, drawing from that situation's seed alone."""

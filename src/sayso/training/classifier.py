@@ -64,10 +64,10 @@ def with_classifier(settings: EnvConfig) -> dict[str, Any]:
 def _label_number(name: str, label: str | None) -> int:
     from transformers import AutoConfig
 
-    try:
+    from sayso.model.sources import reading
+
+    with reading("classifier", name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"env.kwargs.reward: cannot find the classifier {name!r}: {error}") from error
     if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
         raise UsageError(f"env.kwargs.reward: {name} is not a text classifier")
     numbers = {text.casefold(): number for number, text in config.id2label.items()}
@@ -82,9 +82,12 @@ def _load(name: str) -> tuple[Any, Any]:
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-    model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32)
-    # The end of a text is the reply, which is what is being judged.
-    tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="left")
+    from sayso.model.sources import reading
+
+    with reading("classifier", name):
+        model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32)
+        # The end of a text is the reply, which is what is being judged.
+        tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="left")
     if tokenizer.pad_token is None:
         tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, tokenizer.eos_token_id
     return model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), tokenizer

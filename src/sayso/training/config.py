@@ -43,7 +43,7 @@ class ModelConfig(Section):
     adapter: Text | None = None
     quantize: Literal["nf4"] | None = None
     train_blocks: Natural | None = None
-    freeze_embeddings: bool = False
+    freeze_embeddings: bool | Literal["auto"] = False
     gradient_checkpointing: bool = False
     pretrained: bool | Literal["embeddings"] = True
     token_budget: Count | None = None

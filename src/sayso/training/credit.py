@@ -83,6 +83,10 @@ def equal(episodes: Sequence[Episode], settings: AlgorithmConfig) -> list[float]
     return [1.0] * len(episodes)
 
 
+def signs(episodes: Sequence[Episode], settings: AlgorithmConfig) -> list[float]:
+    return [1.0 if episode.total_reward > 0 else -1.0 for episode in episodes]
+
+
 def _returns_and_groups(episodes: Sequence[Episode]) -> tuple[Tensor, Tensor]:
     returns = torch.tensor([episode.total_reward for episode in episodes], dtype=torch.float64)
     return returns, _numbered([episode.group for episode in episodes])

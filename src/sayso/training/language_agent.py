@@ -176,7 +176,7 @@ class LanguageAgent(Agent):
             # The model writes the space that ends the prompt, which is no part of the action.
             action = sample.text.removeprefix(" ") if context.text.endswith(" ") else sample.text
             tokens, logprobs = tuple(sample.tokens), tuple(map(float, sample.logprobs))
-            written = replace(context, options=(tokens,))
+            written = replace(context, ids=sample.context, options=(tokens,))
             decisions.append(_decision(action, written, logprobs=logprobs, finished=sample.finished))
         return decisions
 

@@ -39,6 +39,11 @@ def imitation_loss(moves: Moves, settings: AlgorithmConfig) -> Tensor:
     return -moves.advantages * moves.logprobs
 
 
+def imitate_or_avoid_loss(moves: Moves, settings: AlgorithmConfig) -> Tensor:
+    """-log p of a move with a positive advantage, and -log(1 - p) of any other."""
+    return -moves.logprobs.where(moves.advantages > 0, (1e-6 - moves.logprobs.expm1()).log())
+
+
 @dataclass(frozen=True)
 class Algorithm:
     """How episodes become a gradient. The learner adds the entropy bonus and the KL penalty.
@@ -65,7 +70,7 @@ BUILT_IN = {
     "gigpo": Algorithm(credit.against_group_and_state),
     "rft": Algorithm(credit.best_of_group, imitation_loss),
     "sft": Algorithm(credit.equal, imitation_loss, "demonstrations"),
-    "self_imitation": Algorithm(credit.equal, imitation_loss, "successes"),
+    "self_imitation": Algorithm(credit.signs, imitate_or_avoid_loss, "successes"),
 }
 # These regress on Q-values, each with a learner of its own.
 Q_LEARNING = ("ilql", "drrn")

@@ -12,7 +12,7 @@ class Optimiser:
     def __init__(self, parameters: dict[str, nn.Parameter], settings: OptimizerConfig) -> None:
         self.settings = settings
         self.parameters = {name: weight for name, weight in parameters.items() if weight.requires_grad}
-        if not self.parameters:
+        if parameters and not self.parameters:
             raise UsageError("no weight is left to train. See model.train_blocks and policy.kind.")
         heads = [weight for name, weight in self.parameters.items() if name.startswith("heads.")]
         body = [weight for name, weight in self.parameters.items() if not name.startswith("heads.")]

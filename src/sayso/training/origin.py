@@ -42,7 +42,8 @@ def find_origin(
     if which != "last":
         raise UsageError(f"{source} is not a run folder, so it has no checkpoint {which!r}")
     policy = read_policy(folder.path)
-    return Origin(apply(policy.get("config", {}), [{"model.name": os.fspath(source)}, *overrides]))
+    key = "policy.kind" if source in ("random", "bot") else "model.name"
+    return Origin(apply(policy.get("config", {}), [{key: os.fspath(source)}, *overrides]))
 
 
 def read_policy(folder: Path) -> dict[str, Any]:

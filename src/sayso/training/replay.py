@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from sayso.envs.contract import View
@@ -16,6 +17,7 @@ from sayso.training.seeds import derive
 from sayso.training.sources import Batch, Segments
 
 Memory = dict[str, Any]  # one step, as JSON
+WASTED_WEIGHT = 0.3  # in a draw, where a success's last step has 1
 
 
 @dataclass(frozen=True)
@@ -63,19 +65,29 @@ class Replay(Segments):
 
 
 class Successes(Replay):
-    """The agent's own successes without their detours. Steps near the end are drawn most often."""
+    """The agent's own successes without their detours, and the choices that did nothing.
+
+    A drawn step's reward is 1 for the former and -1 for the latter.
+    """
 
     def remember(self, episode: Episode) -> Iterator[Memory]:
         path = without_loops(episode.steps) if episode.succeeded else []
-        for place, step in enumerate(path, 1):
-            yield {"decision": vars(step.decision), "actions": step.view.actions, "left": len(path) - place}
+        lessons = [(step, 1.0, self.config.algorithm.gamma**left) for left, step in enumerate(path[::-1])]
+        lessons += [(step, -1.0, WASTED_WEIGHT) for step in wasted(episode.steps)]
+        for step, sign, weight in lessons:
+            yield {
+                "decision": vars(step.decision),
+                "actions": step.view.actions,
+                "sign": sign,
+                "weight": weight,
+            }
 
     def recall(self, memory: Memory) -> Episode:
         view = View("", memory["actions"] and tuple(memory["actions"]))
-        return Episode((Step(view, Decision.from_json(memory["decision"]), 0.0),), 0, 0, "end")
+        return Episode((Step(view, Decision.from_json(memory["decision"]), memory["sign"]),), 0, 0, "end")
 
     def weights(self) -> list[float]:
-        return [self.config.algorithm.gamma ** memory["left"] for memory in self.memories]
+        return [memory["weight"] for memory in self.memories]
 
 
 class ReplayLearner(PolicyLearner):
@@ -88,7 +100,7 @@ def without_loops(steps: Sequence[Step]) -> list[Step]:
     path: list[Step] = []
     places: dict[object, int] = {}  # in the path, of the views since the last reward
     for step in steps:
-        seen = (step.view.observation, step.view.goal, step.view.actions)
+        seen = _seen(step)
         if seen in places:
             del path[places[seen] :]
             places = {view: place for view, place in places.items() if place < len(path)}
@@ -97,3 +109,17 @@ def without_loops(steps: Sequence[Step]) -> list[Step]:
         if step.reward > 0:
             places = {}
     return path
+
+
+def wasted(steps: Sequence[Step]) -> list[Step]:
+    """The choices that earned nothing and left the view as it was, each once."""
+    found = {
+        (_seen(step), step.decision.choice): step
+        for step, after in pairwise(steps)
+        if step.decision.choice is not None and step.reward <= 0 and _seen(step) == _seen(after)
+    }
+    return list(found.values())
+
+
+def _seen(step: Step) -> object:
+    return step.view.observation, step.view.goal, step.view.actions

@@ -60,7 +60,7 @@ class Player:
     ) -> None:
         self.agent = agent
         self.envs = envs
-        self.expert = expert
+        self.expert = expert or agent.is_expert
         self.greedy = greedy
 
     def start(self, starts: dict[int, tuple[int, int]]) -> list[Game]:

@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from sayso.errors import UsageError
+from sayso.training import yaml_text
 from sayso.training.config import FORMAT, Config, LoraConfig, template_of
 
 Tree = dict[str, Any]
@@ -59,18 +60,18 @@ def apply(base: Tree, overrides: Sequence[Override]) -> Config:
 
 def read_yaml(path: Path) -> Tree:
     try:
-        tree = OmegaConf.to_container(OmegaConf.load(path), resolve=False)
-    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        tree = yaml_text.parse(path.read_bytes())
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise UsageError(f"cannot read {path}: {error}") from error
     if not isinstance(tree, dict) or not tree:
         raise UsageError(f"{path} holds no settings. Write them as `key: value` lines.")
     if tree.get("format", FORMAT) != FORMAT:
         raise UsageError(f"{path} has format {tree['format']}; this sayso reads {FORMAT}. Upgrade sayso.")
-    return _parse(cast(Tree, tree))
+    return _parse(tree)
 
 
 def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(plain(config.model_dump()))
+    return yaml_text.render(plain(config.model_dump()))
 
 
 def differences(stored: Config, requested: Config) -> list[str]:

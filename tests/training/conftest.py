@@ -1,0 +1,21 @@
+import pytest
+import tiny
+from toy_envs import WORDS
+
+
+@pytest.fixture(autouse=True)
+def no_report(monkeypatch):
+    """Drawing the curves takes longer than a tiny run. The command's own tests keep it."""
+    monkeypatch.setattr("sayso.training.jobs.write_report", lambda runs: None)
+
+
+@pytest.fixture(scope="session")
+def word_model(tmp_path_factory):
+    tok = tiny.word_tokenizer(WORDS)
+    return tiny.save(tmp_path_factory.mktemp("words"), tiny.gpt2(tok), tok)
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    tok = tiny.tokenizer(chat=True)
+    return tiny.save(tmp_path_factory.mktemp("chat"), tiny.gpt2(tok), tok)

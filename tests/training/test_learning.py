@@ -1,0 +1,110 @@
+"""Each algorithm learns a tiny task, from a measured low to a measured high."""
+
+import json
+from pathlib import Path
+
+import pytest
+import runs
+
+import sayso
+
+BIGGER = {"env.count": 32, "algorithm.group_size": 8, "algorithm.minibatch": 32, "algorithm.steps": 2}
+ECHO = {"env.id": "toy_envs:Echo", "prompt.template": "raw", "policy.max_new_tokens": 2}
+
+
+def success_before_and_after(folder, model, updates, *settings):
+    found = []
+    for total in (0, updates):
+        runs.train(folder, model, BIGGER, *settings, {"updates": total})
+        found.append(sayso.evaluate(folder, episodes=100)["success"])
+    return found
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {"data.path": path, "data.batch": 16}
+
+
+@pytest.mark.parametrize("name", ["ppo", "grpo", "rloo", "gigpo", "rft", "sft", "ilql"])
+def test_learns_to_write(name, word_model, tmp_path):
+    settings = {"algorithm.name": name, "optimizer.lr": 3e-3, "optimizer.head_lr": 3e-3}
+    low, high = success_before_and_after(tmp_path, word_model, 30, ECHO, settings)
+    assert low < 0.3
+    assert high > 0.85
+
+
+@pytest.mark.parametrize("name", ["ppo", "grpo", "rloo", "gigpo", "sft"])
+def test_learns_to_choose(name, gpt2_folder, tmp_path):
+    settings = {"algorithm.name": name, "prompt.template": "raw", "optimizer.lr": 2e-3}
+    low, high = success_before_and_after(tmp_path, gpt2_folder, 30, settings)
+    assert low < 0.5
+    assert high > 0.85
+
+
+def test_learns_over_several_turns_on_one_path(word_model, tmp_path):
+    settings = {
+        "env.kwargs.turns": 3,
+        "algorithm.name": "gigpo",
+        "optimizer.lr": 3e-3,
+        "policy.max_new_tokens": 1,
+    }
+    low, high = success_before_and_after(tmp_path, word_model, 30, ECHO, settings)
+    assert low < 0.1
+    assert high > 0.7
+
+
+@pytest.mark.parametrize("reward", ["says_good", "pays_each_token"])
+def test_rlhf_with_lora_and_a_python_reward(reward, word_model, tmp_path):
+    arguments = {"prompts": ["say", "one", "two", "one two", "go"], "reward": f"toy_envs:{reward}"}
+    settings = {"env.id": "sayso/Prompts-v0", "env.kwargs": arguments, "algorithm.kl": 0.01}
+    lora = {"model.lora.rank": 4, "optimizer.lr": 1e-2, "policy.temperature": 0.2}
+    low, high = success_before_and_after(tmp_path, word_model, 10, settings, lora)
+    assert low < 0.4
+    assert high > 0.85
+    assert sayso.evaluate(tmp_path, episodes=50)["kl"] > 0.5
+
+
+def test_the_example_of_a_users_algorithm_learns(word_model, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    settings = {"algorithm.name": "own_algorithm:median_reinforce", "optimizer.lr": 3e-3}
+    low, high = success_before_and_after(tmp_path, word_model, 30, ECHO, settings)
+    assert low < 0.3
+    assert high > 0.85
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda word: {"text": f"say {word} {word}"},
+        lambda word: {"Prompt": f"say {word}", "Completion": word},
+        lambda word: {
+            "messages": [{"role": "user", "content": f"say {word}"}, {"role": "assistant", "content": word}]
+        },
+    ],
+    ids=["texts", "completions", "dialogues"],
+)
+def test_sft_learns_from_a_file(row, word_model, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [row("red"), row("blue")])
+    # A plain text starts after the model's first token, and so must the prompt.
+    opening = {"prompt.template": "</s>{observation}"} if "text" in row("") else {}
+    settings = {"algorithm.name": "sft", "optimizer.lr": 5e-3, **data, **opening}
+    low, high = success_before_and_after(tmp_path / "run", word_model, 40, ECHO, settings)
+    assert low < 0.3
+    assert high > 0.85
+
+
+def test_sft_learns_from_the_successes_of_a_run(word_model, tmp_path):
+    played = runs.train(tmp_path / "played", word_model, BIGGER, ECHO, {"optimizer.lr": 0, "updates": 4})
+    settings = {"algorithm.name": "sft", "data.path": played, "data.min_return": 1, "optimizer.lr": 5e-3}
+    low, high = success_before_and_after(tmp_path / "run", word_model, 20, ECHO, settings)
+    assert low < 0.3
+    assert high > 0.85
+
+
+def test_ilql_does_better_than_the_data_that_it_imitates(word_model, tmp_path):
+    words = ["red", "blue", "good", "bad"]
+    rows = [{"prompt": f"say {a}", "completion": b, "reward": int(a == b)} for a in words[:2] for b in words]
+    settings = {"algorithm.name": "ilql", "optimizer.lr": 3e-3, "optimizer.head_lr": 3e-3}
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    assert success_before_and_after(tmp_path / "run", word_model, 60, ECHO, settings, data)[1] > 0.85
+    assert sayso.evaluate(tmp_path / "run", "algorithm.ilql.guidance=0", episodes=100)["success"] < 0.45
