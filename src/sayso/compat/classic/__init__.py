@@ -1,0 +1,1 @@
+"""What the interfaces of classic TRL and trlx share."""

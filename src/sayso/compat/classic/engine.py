@@ -1,0 +1,188 @@
+"""A script's model on the core: its policy and reference, run by all the processes of the launch."""
+
+import atexit
+import copy
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from sayso.compat.classic.checks import refuse_unknown
+from sayso.compat.classic.headed import HeadedModel
+from sayso.compat.classic.sampling import Guide, Ids, Job, Settings, write, write_with_transformers
+from sayso.compat.classic.tracking import require_tracker
+from sayso.distributed.launch_files import launch_settings
+from sayso.distributed.spread import spread
+from sayso.distributed.state import full_tensor, gradient_norm
+from sayso.distributed.team import Team, join
+from sayso.errors import UsageError
+from sayso.model import LanguageModel, load, updating
+from sayso.model.devices import choose_precision
+
+T = TypeVar("T")
+TIMEOUT = 1800.0  # torch's own default. A script may keep the others waiting while it prepares its data.
+
+
+@functools.cache
+def script_team() -> Team:
+    """Scripts close nothing, so the team lasts as long as the process."""
+    stack = ExitStack()
+
+    @atexit.register
+    def leave() -> None:
+        error = getattr(sys, "last_value", None)
+        stack.__exit__(error and type(error), error, None)
+
+    return stack.enter_context(join(TIMEOUT))
+
+
+def make_accelerator(tracker: str | None, options: Mapping[str, Any]) -> Any:
+    """It serves the script's own calls, data loaders and trackers. It never wraps the policy."""
+    plugins = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "log_with")
+    known = [name for name in inspect.signature(Accelerator).parameters if name not in plugins]
+    refuse_unknown(options, known, "accelerator_kwargs")
+    require_tracker(tracker)
+    script_team()
+    return Accelerator(**{"cpu": not torch.accelerator.is_available(), "log_with": tracker, **options})
+
+
+class Engine:
+    """`lm`, `critic` and `reference` take the same call in every process, and divide its work."""
+
+    def __init__(
+        self,
+        model: HeadedModel,
+        tokenizer: Any,
+        accelerator: Any,
+        heads: Mapping[str, nn.Module],
+        *,
+        reference: Any = None,
+        critic: Any = None,
+        gradient_checkpointing: bool = False,
+    ) -> None:
+        """`reference` and `critic` are transformers models. The heads read the critic, if there is one."""
+        model.require_whole("A new trainer")
+        self.model, self.tokenizer, self.accelerator = model.eval(), tokenizer, accelerator
+        self.team, self.launch = script_team(), launch_settings()
+        self.sharded = self.launch.shard and (self.team.size > 1 or self.launch.offload)
+        if self.sharded and self.team.leads:
+            # Sharding puts new parameters into the model, which leaves the old ones to this copy.
+            model.whole_copy.append(copy.deepcopy(model, {id(each): each for each in model.parameters()}))
+        options = {"gradient_checkpointing": gradient_checkpointing}
+        self.lm = self._spread(model.body, heads={} if critic else heads, **options)
+        self.critic = self._spread(critic, heads=heads, **options) if critic else self.lm
+        self.start = self.lm.network.start
+        if reference is not None:
+            self.reference = self._spread(reference.requires_grad_(False).eval())
+        for whole in model.whole_copy:
+            lowered = self.launch.save_16bit and self.lm.precision == "bfloat16"
+            whole.body.to("cpu", torch.bfloat16 if lowered else None)
+
+    def _spread(self, body: Any, **options: Any) -> LanguageModel:
+        launch, device = self.launch, self.accelerator.device
+        placed = "cpu" if self.sharded else "auto" if getattr(body, "hf_device_map", None) else device
+        lm = load(body, self.tokenizer, device=placed, precision=self._precision(body), **options)
+        if self.sharded:
+            lm.heads.to(device)
+        sharding = {"shard": launch.shard, "offload": launch.offload, "reshard": launch.reshard}
+        return spread(lm, self.team, device=device, **sharding)
+
+    def _precision(self, body: Any) -> str:
+        """float32, as in the originals, unless the launch or the script asks for less."""
+        if self.launch.precision == "bfloat16" or self.accelerator.mixed_precision == "bf16":
+            return "bfloat16"
+        halved = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in body.parameters())
+        if halved or self.launch.precision == "auto" or self.accelerator.mixed_precision == "fp16":
+            return choose_precision("auto", [self.accelerator.device])
+        return "float32"
+
+    def take_reference(self) -> None:
+        """The policy as it is now, sharing its frozen weights. A PEFT policy's has its adapters off."""
+        self.reference = self.lm.reference()
+        if self.model.is_peft_model:
+            self.reference.model.base_model.disable_adapter_layers()
+
+    def together(self, own: Sequence[Any], call: Callable[[list[Any]], list[T]]) -> list[T]:
+        """Make one call on the items of all processes, and keep the results for this one's."""
+        shares = self.team.gather(list(own))
+        first = sum(map(len, shares[: self.team.rank]))
+        return call([item for share in shares for item in share])[first : first + len(own)]
+
+    def generate(
+        self,
+        prompts: Sequence[Ids],
+        settings: Settings,
+        *,
+        most: Sequence[int | None] | None = None,
+        seeds: Sequence[int] | None = None,
+        reference: bool = False,
+        guide: Guide | None = None,
+    ) -> list[Ids]:
+        """New tokens for this process's prompts. Only sharded weights need the other processes to call too.
+
+        Args:
+            most: each prompt's `max_new_tokens`, where it is not that of the settings.
+            seeds: one for each prompt. By default torch's generator, which scripts seed, gives them.
+        """
+        lm = self.reference if reference else self.lm
+        if seeds is None:
+            # Scripts give every process the same seed.
+            seeds = (torch.randint(2**62, (len(prompts),)) + self.team.rank).tolist()
+        limits = most or [None] * len(prompts)
+        jobs = [Job(p, settings.sampling(p, m), s) for p, m, s in zip(prompts, limits, seeds, strict=True)]
+        if settings.foreign and (self.sharded or guide):
+            reason = "ILQL" if guide else "sharded weights"
+            raise UsageError(
+                f"The generation argument {min(settings.foreign)} is not supported with {reason}."
+            )
+        if self.sharded:
+            return self.together(jobs, lambda everyones: write(lm, everyones, guide))
+        alone = LanguageModel(lm.network, lm.codec, lm.hidden_size, lm.token_budget, lm.cache_mb)
+        if settings.foreign:
+            return write_with_transformers(alone, jobs, settings.foreign)
+        return write(alone, jobs, guide)
+
+    def optimizer(self, kind: Callable[..., Any], **settings: Any) -> torch.optim.Optimizer:
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        if not trained:
+            raise UsageError("Every weight is frozen, so nothing can be trained.")
+        if kind in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in settings:
+            settings = {"fused": True, **settings}
+        return kind(trained, **settings)
+
+    def adopt(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        """The script's own optimiser, pointed at the shards if there are any."""
+        if self.sharded:
+            from sayso.distributed.shards import follow_shards  # FSDP is slow to import
+
+            follow_shards(optimizer)
+        return optimizer
+
+    def step(self, optimizer: torch.optim.Optimizer, weights: Sequence[Any], clip: float | None) -> bool:
+        """Clip and step, unless the gradient is not finite. Says whether it stepped."""
+        with ExitStack() as stack:
+            if self.sharded:
+                from torch.distributed.tensor.experimental import implicit_replication
+
+                stack.enter_context(implicit_replication())  # shards and whole heads share the kernels
+            norm = gradient_norm(weights, self.team) if self.sharded else updating.gradient_norm(weights)
+            updating.clip(weights, norm, clip)
+            return not updating.step(optimizer, norm)["skipped"]
+
+    def refresh_whole_copy(self) -> None:
+        """Bring the trained shards to the main process, which can then save without the others."""
+        if not self.sharded:
+            return
+        copies = [dict(whole.body.named_parameters()) for whole in self.model.whole_copy]
+        for name, weight in self.model.body.named_parameters():
+            if weight.requires_grad:
+                with self.team.exchange():
+                    values = full_tensor(weight)
+                for whole in copies:
+                    whole[name].data.copy_(values)

@@ -1,0 +1,208 @@
+"""transformers' generation arguments, translated for sayso's sampler."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from sayso.errors import UsageError
+
+Ids = list[int]
+
+_TRANSLATED = {
+    *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "eos_token_id"),
+    *("do_sample", "temperature", "top_k", "top_p"),
+}
+_WITHOUT_EFFECT = {
+    *("pad_token_id", "bos_token_id", "use_cache", "synced_gpus", "cache_implementation"),
+    *("transformers_version", "_from_model_config"),
+}
+_OFF_AT_ONE = {"num_beams", "num_return_sequences", "repetition_penalty", "length_penalty", "typical_p"}
+_CHANGE_THE_RESULT_TYPE = ("num_return_sequences", "return_dict_in_generate")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Arguments of `LanguageModel.generate`. Prompts with equal ones are sampled together."""
+
+    max_new_tokens: int
+    min_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    end_tokens: tuple[int, ...]
+
+    def is_over(self, tokens: Ids) -> bool:
+        return len(tokens) == self.max_new_tokens or tokens[-1] in self.end_tokens
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Ids
+    sampling: Sampling
+    seed: int
+
+
+@dataclass(frozen=True)
+class Guide:
+    """A change to the logits before they are sampled."""
+
+    adjust: Callable[[Tensor, Tensor], Tensor]  # of the logits and the hidden states
+    forbidden: Tensor | None = None  # [previous token, next token], bool
+
+    def after(self, previous: int) -> "Guide":
+        def adjust(logits: Tensor, hidden: Tensor) -> Tensor:
+            assert self.forbidden is not None
+            logits = logits.clone()
+            logits[:, self.forbidden[previous].nonzero()[:, 0]] = -torch.inf
+            return self.adjust(logits, hidden)
+
+        return Guide(adjust if self.forbidden is not None and previous < len(self.forbidden) else self.adjust)
+
+
+class Settings:
+    """One call's arguments, over the model's generation config, over transformers' defaults."""
+
+    def __init__(self, lm: Any, options: Mapping[str, Any], inherit: bool = True) -> None:
+        options = dict(options)
+        config = options.pop("generation_config", None)
+        configs = [lm.model.generation_config if inherit else None, config]
+        given = {name: value for each in configs if each for name, value in each.to_diff_dict().items()}
+        given.pop("decoder_start_token_id", None)
+        self.lm = lm
+        self.given = {**given, **options}
+        # What only transformers' own `generate` can do, such as beam search.
+        self.foreign = {
+            name: value
+            for name, value in self.given.items()
+            if name not in _TRANSLATED | _WITHOUT_EFFECT and not _is_off(name, value)
+        }
+        for name in _CHANGE_THE_RESULT_TYPE:
+            if name in self.foreign:
+                raise UsageError(f"The generation argument {name} is not supported here.")
+
+    def sampling(self, prompt: Ids, most: int | None = None) -> Sampling:
+        given, start = self.given, 1 if self.lm.is_encoder_decoder else len(prompt)
+        most = given.get("max_new_tokens") if most is None else most
+        if most is None:
+            most = given["max_length"] - start if given.get("max_length") else 20
+        if most < 1:
+            raise UsageError(
+                f"max_new_tokens or max_length leaves no room after {len(prompt)} prompt tokens."
+            )
+        least = given.get("min_new_tokens") or (given.get("min_length") or 0) - start
+        temperature = given.get("temperature")
+        # Scripts switch the end token off with an id that no token has.
+        ends = np.ravel([] if given.get("eos_token_id") is None else given["eos_token_id"]).tolist()
+        return Sampling(
+            max_new_tokens=int(most),
+            min_new_tokens=int(np.clip(least, 0, most)),
+            temperature=(1.0 if temperature is None else temperature) if given.get("do_sample") else 0.0,
+            top_k=int(given.get("top_k", 50) or 0),
+            top_p=given.get("top_p") or 1.0,
+            end_tokens=tuple(end for end in ends if 0 <= end < self.lm.codec.vocabulary_size),
+        )
+
+
+def _is_off(name: str, value: Any) -> bool:
+    if name in _OFF_AT_ONE:
+        return value in (None, 1)
+    return value is None or (not name.endswith("_id") and isinstance(value, int | float) and not value)
+
+
+def _alike(jobs: Sequence[Job]) -> dict[Sampling, list[int]]:
+    groups = defaultdict(list)
+    for index, job in enumerate(jobs):
+        groups[job.sampling].append(index)
+    return groups
+
+
+def write(lm: Any, jobs: Sequence[Job], guide: Guide | None = None) -> list[Ids]:
+    """The new tokens of each job, through its first end token."""
+    if guide and guide.forbidden is not None:
+        return _write_stepwise(lm, jobs, guide)
+    written: dict[int, Ids] = {}
+    for sampling, members in _alike(jobs).items():
+        prompts, seeds = [jobs[index].prompt for index in members], [jobs[index].seed for index in members]
+        found = lm.generate(prompts, seed=seeds, adjust=guide and guide.adjust, **asdict(sampling))
+        written.update(zip(members, (sample.tokens for (sample,) in found), strict=True))
+    return [written[index] for index in range(len(jobs))]
+
+
+def _write_stepwise(lm: Any, jobs: Sequence[Job], guide: Guide) -> list[Ids]:
+    """The sampler's hook is not told the previous token, so rows go a token at a time, grouped by it."""
+    if lm.is_encoder_decoder:
+        raise UsageError("logit_mask is supported for causal models only.")
+    written: list[Ids] = [[] for _ in jobs]
+    live = list(range(len(jobs)))
+    with lm.frozen():
+        while live:
+            groups: dict[int, dict[int, Job]] = defaultdict(dict)
+            for index in live:
+                job, done = jobs[index], len(written[index])
+                one = replace(
+                    job.sampling, max_new_tokens=1, min_new_tokens=int(done < job.sampling.min_new_tokens)
+                )
+                prompt = job.prompt + written[index]
+                groups[prompt[-1]][index] = Job(prompt, one, hash((job.seed, done)))
+            for previous, group in groups.items():
+                for index, token in zip(
+                    group, write(lm, [*group.values()], guide.after(previous)), strict=True
+                ):
+                    written[index] += token
+            live = [index for index in live if not jobs[index].sampling.is_over(written[index])]
+    return written
+
+
+def write_with_transformers(lm: Any, jobs: Sequence[Job], foreign: Mapping[str, Any]) -> list[Ids]:
+    """As `write`, but slower. A row at a time, since several of these arguments would read the padding."""
+    written = []
+    for job in jobs:
+        sampling, ids = job.sampling, torch.tensor([job.prompt], device=lm.device)
+        options = {name: getattr(sampling, name) for name in ("max_new_tokens", "min_new_tokens")}
+        if sampling.temperature:
+            options |= {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p")}
+        with (
+            torch.random.fork_rng([lm.device] if ids.is_cuda else []),
+            mixed_precision(lm.model),
+            _refusals(),
+        ):
+            torch.manual_seed(job.seed)
+            (row,) = lm.model.eval().generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                do_sample=bool(sampling.temperature),
+                eos_token_id=list(sampling.end_tokens) or None,
+                **options,
+                **foreign,
+            )
+        written.append(row[1 if lm.is_encoder_decoder else len(job.prompt) :].tolist())
+    return written
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(f"The generation arguments were refused: {error}") from error
+
+
+def mixed_precision(model: Any) -> torch.autocast:
+    """Training makes some weights of a half-precision model float32, and a plain call must bridge the two."""
+    halves = {parameter.dtype for parameter in model.parameters()} & {torch.float16, torch.bfloat16}
+    return torch.autocast(model.device.type, next(iter(halves), None), enabled=bool(halves))
+
+
+def through_first(tokens: Ids, end: int | None) -> Ids:
+    return tokens[: tokens.index(end) + 1] if end in tokens else tokens
+
+
+def padded(rows: Sequence[Ids], pad: int) -> Tensor:
+    return pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, pad)

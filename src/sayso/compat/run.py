@@ -1,0 +1,51 @@
+"""Runs a script with `import trl` or `import trlx` meaning sayso's, in this process only.
+
+python -m sayso.compat.run NAME script.py [args]
+"""
+
+import importlib
+import os
+import pkgutil
+import runpy
+import sys
+
+from sayso.compat.classic.engine import TIMEOUT
+from sayso.compat.departed import restore_departed_names
+from sayso.distributed.team import join
+from sayso.errors import SaysoError, UsageError
+
+NAMES = ("trl", "trlx")
+
+
+def stand_in(name: str) -> None:
+    """Register our package and all its submodules under the original's name."""
+    package = importlib.import_module(f"sayso.compat.{name}")
+    sys.modules[name] = package
+    for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        sys.modules[found.name.removeprefix("sayso.compat.")] = importlib.import_module(found.name)
+
+
+def run(arguments: list[str]) -> None:
+    if len(arguments) < 2 or arguments[0] not in NAMES:
+        raise UsageError(f"Give one of {' and '.join(NAMES)}, then a script and its arguments.")
+    name, script = arguments[:2]
+    if not os.path.isfile(script):
+        raise UsageError(f"The script {script} does not exist.")
+    stand_in(name)
+    restore_departed_names()
+    sys.argv = arguments[1:]
+    sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
+    with join(TIMEOUT):  # so that an error in one process is reported as that error
+        try:
+            runpy.run_path(script, run_name="__main__")
+        except SystemExit as end:
+            if end.code:
+                raise
+
+
+if __name__ == "__main__":
+    try:
+        run(sys.argv[1:])
+    except SaysoError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

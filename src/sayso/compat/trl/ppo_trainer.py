@@ -1,0 +1,255 @@
+"""Classic TRL's trainer, which a script drives: generate, score, step."""
+
+import copy
+import inspect
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import ProjectConfiguration
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from sayso.algorithms.statistics import Moments
+from sayso.compat.classic import tracking
+from sayso.compat.classic.checks import refuse_unknown
+from sayso.compat.classic.engine import Engine, make_accelerator
+from sayso.compat.classic.ppo import KLWeight
+from sayso.compat.classic.sampling import Ids, Settings, padded, through_first
+from sayso.compat.classic.updates import Updates
+from sayso.compat.trl.batch import check_batch, token_rows
+from sayso.compat.trl.core import set_seed
+from sayso.compat.trl.models import PreTrainedModelWrapper, freeze_before, upload
+from sayso.compat.trl.ppo_config import PPOConfig
+from sayso.compat.trl.step import Stepper
+from sayso.errors import UsageError
+
+log = logging.getLogger("sayso")
+
+
+class PPOTrainer:
+    def __init__(
+        self,
+        config: PPOConfig,
+        model: PreTrainedModelWrapper,
+        ref_model: PreTrainedModelWrapper | None = None,
+        tokenizer: Any = None,
+        dataset: Any = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        data_collator: Callable[..., Any] | None = None,
+        num_shared_layers: int | None = None,
+        lr_scheduler: Any = None,
+        training_data_collator: Callable[..., Any] | None = None,
+    ) -> None:
+        _check_arguments(config, model, ref_model, tokenizer)
+        _report_unused(model, ref_model, num_shared_layers, training_data_collator)
+        set_seed(config.seed)
+        self.config, self.model, self.tokenizer, self.lr_scheduler = config, model, tokenizer, lr_scheduler
+        self.is_peft_model, self.is_encoder_decoder = model.is_peft_model, model.is_encoder_decoder
+        self.accelerator = _accelerator(config)
+        self.dataset = dataset
+        self.dataloader = None if dataset is None else self.prepare_dataloader(dataset, data_collator)
+        self.ref_model = None if self.is_peft_model else ref_model
+        if num_shared_layers is not None and ref_model is None and not self.is_peft_model:
+            freeze_before(model, num_shared_layers)
+        self._engine = engine = Engine(
+            model,
+            tokenizer,
+            self.accelerator,
+            heads={"value": model.v_head},
+            reference=self.ref_model.body if self.ref_model else None,
+            gradient_checkpointing=config.gradient_checkpointing,
+        )
+        if self.ref_model is None:
+            engine.take_reference()
+            self.ref_model = None if self.is_peft_model else _wrapped_like(model, engine.reference.model)
+        self.current_device = engine.lm.device
+        self.optimizer = engine.adopt(
+            optimizer or engine.optimizer(torch.optim.Adam, lr=config.learning_rate)
+        )
+        self.kl_ctl = KLWeight(config.init_kl_coef)
+        accumulation = engine.launch.accumulation or config.gradient_accumulation_steps
+        engine.launch.check_batch(config.mini_batch_size, accumulation, engine.team.size)
+        updates = Updates(engine, self.optimizer, accumulation, engine.launch.clip or config.max_grad_norm)
+        self._stepper = Stepper(config, engine, updates, self.kl_ctl)
+        self.current_step = 0
+        self._best_score = -np.inf
+        self._describe_run(engine.team.size)
+
+    def _describe_run(self, processes: int) -> None:
+        config = self.config
+        config.world_size = processes
+        config.global_batch_size = config.batch_size * processes
+        config.global_backward_batch_size = config.backward_batch_size * processes
+        config.is_encoder_decoder, config.is_peft_model = self.is_encoder_decoder, self.is_peft_model
+        if config.log_with:
+            tracking.start_tracker(
+                self.accelerator, config.tracker_project_name, config.to_dict(), config.tracker_kwargs
+            )
+
+    def prepare_dataloader(self, dataset: Any, data_collator: Callable[..., Any] | None = None) -> Any:
+        """Shuffled whole batches, divided among the processes."""
+        if self.config.remove_unused_columns and hasattr(dataset, "remove_columns"):
+            used = {*inspect.signature(self.model.forward).parameters, "label", "query", "response"}
+            dataset = dataset.remove_columns([name for name in dataset.column_names if name not in used])
+        size, processes = self.config.batch_size, self.accelerator.num_processes
+        if len(dataset) < size * processes:
+            raise UsageError(
+                f"The dataset's {len(dataset)} rows do not fill one batch of {size} in each of {processes} "
+                "processes. Lower batch_size."
+            )
+        return self.accelerator.prepare(
+            DataLoader(dataset, size, shuffle=True, collate_fn=data_collator, drop_last=True)
+        )
+
+    def generate(
+        self,
+        query_tensor: Tensor | list[Tensor],
+        length_sampler: Callable[[], int] | None = None,
+        batch_size: int = 4,
+        return_prompt: bool = True,
+        generate_ref_response: bool = False,
+        *,
+        remove_padding: bool = True,
+        pad_to_multiple_of: int | None = None,
+        **generation_kwargs: Any,
+    ) -> Any:
+        """A list of 1-D queries gives a list of 1-D responses, and one query gives [1, L].
+
+        Queries are never padded, so `pad_to_multiple_of` is met by any result.
+        """
+        alone = isinstance(query_tensor, Tensor)
+        if isinstance(query_tensor, Tensor):
+            if query_tensor.ndim != 1:
+                raise UsageError("query_tensor must be one 1-D tensor, or a list of them.")
+            batch_size = generation_kwargs.pop("num_return_sequences", 1)
+            query_tensor = [query_tensor] * batch_size
+        queries = token_rows("query_tensor", query_tensor)
+        chunks = [slice(start, start + batch_size) for start in range(0, len(queries), batch_size)]
+
+        def respond(reference: bool) -> Any:
+            settings = Settings(self._engine.lm, generation_kwargs)
+            lengths = [length_sampler() if length_sampler else None for _ in chunks]
+            most = [lengths[index // batch_size] for index in range(len(queries))]
+            written = self._engine.generate(queries, settings, most=most, reference=reference)
+            if remove_padding and not alone:
+                written = [through_first(tokens, self.tokenizer.eos_token_id) for tokens in written]
+            else:
+                pad = generation_kwargs.get("pad_token_id", self.tokenizer.pad_token_id) or 0
+                written = [row for chunk in chunks for row in padded(written[chunk], pad).tolist()]
+            rows = [self._response(*pair, return_prompt) for pair in zip(queries, written, strict=True)]
+            return torch.stack(rows) if alone else rows
+
+        return (respond(False), respond(True)) if generate_ref_response else respond(False)
+
+    def _response(self, query: Ids, tokens: Ids, return_prompt: bool) -> Tensor:
+        before = [self._engine.start] if self.is_encoder_decoder else query if return_prompt else []
+        return torch.tensor([*before, *tokens], device=self.current_device)
+
+    def step(
+        self,
+        queries: list[Tensor],
+        responses: list[Tensor],
+        scores: list[Tensor],
+        response_masks: list[Tensor] | None = None,
+    ) -> dict[str, Any]:
+        """Train on one batch, and return its statistics."""
+        given = {
+            "queries": queries,
+            "responses": responses,
+            "scores": scores,
+            "response_masks": response_masks,
+        }
+        stats = self._stepper.step(check_batch(self.config.batch_size, self._engine.start, **given))
+        self._engine.refresh_whole_copy()
+        if self.lr_scheduler is not None:
+            self.lr_scheduler.step()
+        if self.config.push_to_hub_if_best_kwargs:
+            self._push_if_best(stats["ppo/mean_scores"])
+        if self.config.optimize_device_cache:
+            torch.cuda.empty_cache()
+        self.current_step += 1
+        return stats
+
+    def _push_if_best(self, score: float) -> None:
+        if self.current_step % self.config.compare_steps == 0 and score > self._best_score:
+            self._best_score = score
+            self.push_to_hub(**self.config.push_to_hub_if_best_kwargs)
+
+    def log_stats(
+        self,
+        stats: Mapping[str, Any],
+        batch: Mapping[str, Any],
+        rewards: Sequence[Any],
+        columns_to_log: Sequence[str] = ("query", "response"),
+    ) -> None:
+        """Every process calls this. The main one logs, with all their rewards."""
+        if not self.config.log_with:
+            return
+        columns = columns_to_log if self.config.log_with == "wandb" else ()
+        refuse_unknown(columns, batch, "columns_to_log: the batch")
+        own = list(zip(*(batch[name] for name in columns), map(float, rewards), strict=True))
+        rows = [list(row) for share in self._engine.team.gather(own) for row in share]
+        all_rewards = torch.tensor([row[-1] for row in rows])
+        moments = Moments.of(all_rewards)
+        logs: dict[str, Any] = {"env/reward_mean": moments.mean, "env/reward_std": moments.deviation}
+        logs = {**stats, **logs, "env/reward_dist": all_rewards.numpy()}
+        tracking.track(self.accelerator, logs, self.current_step, {"game_log": ([*columns, "reward"], rows)})
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        """The main process writes the model, the tokenizer and a model card. It needs no other process."""
+        if not self._engine.team.leads:
+            return
+        self.model.save_pretrained(save_directory)
+        self.tokenizer.save_pretrained(save_directory)
+        library = "peft" if self.is_peft_model else "transformers"
+        Path(save_directory, "README.md").write_text(
+            f"---\nlibrary_name: {library}\ntags: [sayso, ppo, reinforcement-learning]\n---\n\n"
+            f"A language model with a value head, after {self.current_step} steps of PPO with sayso.\n"
+            f"Plain {library} loads the model, and sayso's value-head classes load the head too.\n"
+        )
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> None:
+        upload(self, repo_id, **options)
+
+
+def _check_arguments(config: Any, model: Any, ref_model: Any, tokenizer: Any) -> None:
+    if not isinstance(config, PPOConfig):
+        raise UsageError(f"config must be a PPOConfig, not a {type(config).__name__}.")
+    config.__post_init__()  # it may have been changed since it was built
+    for name, given in (("model", model), ("ref_model", model if ref_model is None else ref_model)):
+        if not isinstance(given, PreTrainedModelWrapper):
+            raise UsageError(f"{name} must be a model with a value head, not a {type(given).__name__}.")
+    if ref_model is not None and ref_model.body is model.body:
+        raise UsageError("ref_model is the model itself, so it would move. Pass None for a frozen copy.")
+    if not hasattr(tokenizer, "eos_token_id"):
+        raise UsageError(f"tokenizer must be a transformers tokenizer, not a {type(tokenizer).__name__}.")
+
+
+def _report_unused(model: Any, ref_model: Any, num_shared_layers: int | None, collator: Any) -> None:
+    if model.is_peft_model and ref_model is not None:
+        log.warning("ref_model has no effect: a PEFT policy is its own reference, with adapters off.")
+    if num_shared_layers is not None and (model.is_peft_model or ref_model is not None):
+        log.warning("num_shared_layers has no effect beside ref_model or a PEFT policy.")
+    if collator is not None:
+        log.warning("training_data_collator has no effect: training pads nothing.")
+
+
+def _wrapped_like(model: PreTrainedModelWrapper, body: Any) -> PreTrainedModelWrapper:
+    twin = copy.deepcopy(model, {id(model.body): body, id(model.whole_copy): []})
+    twin.v_head.requires_grad_(False)
+    return twin
+
+
+def _accelerator(config: PPOConfig) -> Any:
+    refuse_unknown(
+        config.project_kwargs, inspect.signature(ProjectConfiguration).parameters, "project_kwargs"
+    )
+    project = ProjectConfiguration(**config.project_kwargs)
+    if config.log_with == "tensorboard" and not project.logging_dir:
+        raise UsageError("log_with='tensorboard' needs project_kwargs={'logging_dir': ...}.")
+    return make_accelerator(config.log_with, {"project_config": project, **config.accelerator_kwargs})

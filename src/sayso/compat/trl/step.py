@@ -1,0 +1,207 @@
+"""One `PPOTrainer.step`. Each process has a batch of its own, and the core computes them together."""
+
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sayso.algorithms import adapt_kl_weight, kl_estimate, whiten
+from sayso.algorithms.rewards import on_last_token, scale_scores
+from sayso.algorithms.statistics import Moments, masked_mean, masked_variance
+from sayso.compat.classic import ppo
+from sayso.compat.classic.engine import Engine
+from sayso.compat.classic.ppo import KLWeight, Measured, Replies, lay_out
+from sayso.compat.classic.sampling import Ids
+from sayso.compat.classic.updates import Updates
+from sayso.compat.trl.batch import Batch
+from sayso.compat.trl.core import masked_whiten
+from sayso.compat.trl.ppo_config import PPOConfig
+from sayso.model import updating
+
+Stats = dict[str, Any]
+
+
+@contextmanager
+def _timed(stats: Stats, name: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    stats[f"time/ppo/{name}"] = time.perf_counter() - started
+
+
+class Stepper:
+    def __init__(self, config: PPOConfig, engine: Engine, updates: Updates, kl_weight: KLWeight) -> None:
+        self.config = config
+        self.engine = engine
+        self.updates = updates
+        self.kl_weight = kl_weight
+        self.scores_seen = Moments()
+
+    def step(self, batch: Batch) -> Stats:
+        stats: Stats = {}
+        with _timed(stats, "total"):
+            replies = self._experience(batch, stats)
+            with _timed(stats, "optimize_step"):
+                records = self._optimise(replies)
+            with _timed(stats, "calc_stats"):
+                stats |= _lengths("queries", batch.queries) | _lengths("responses", batch.responses)
+                stats |= self._over_processes(stats | _joined(records))
+        stats["ppo/val/var_explained"] = 1 - stats["ppo/val/error"] / (stats["ppo/returns/var"] or np.inf)
+        stats["ppo/learning_rate"] = self.updates.optimizer.param_groups[0]["lr"]
+        self._control_kl(stats["objective/kl"])
+        return stats
+
+    def _scaled(self, scores: Tensor) -> Tensor:
+        if self.config.use_score_scaling:
+            self.scores_seen = sum(self.engine.team.gather(Moments.of(scores)), self.scores_seen)
+            scores = scale_scores(scores, self.scores_seen, centre=self.config.use_score_norm)
+        clip = self.config.score_clip
+        return scores if clip is None else scores.clamp(-clip, clip)
+
+    def _read(self, lines: list[tuple[Ids, Ids]]) -> list[dict[str, Tensor]]:
+        contexts, tokens = zip(*lines, strict=True)
+        engine, full = self.engine, self.config.kl_penalty == "full"
+        found = ppo.read(
+            engine.lm, contexts, tokens, token_heads=["value"], kl_to=engine.reference if full else None
+        )
+        found["reference"] = ppo.read(engine.reference, contexts, tokens)["logprobs"]
+        return [{name: rows[index] for name, rows in found.items()} for index in range(len(lines))]
+
+    def _forward(self, batch: Batch, starts: list[int]) -> dict[str, Tensor]:
+        """[B, T] columns. A causal model's cover the query too, as the statistics report its tokens."""
+        lines = [
+            (query[: len(query) - start], query[len(query) - start :] + tokens)
+            for query, tokens, start in zip(batch.queries, batch.generated, starts, strict=True)
+        ]
+        rows, width = self.engine.together(lines, self._read), max(len(tokens) for _, tokens in lines)
+        return {name: lay_out([row[name] for row in rows], [0] * len(rows), width) for name in rows[0]}
+
+    def _experience(self, batch: Batch, stats: Stats) -> Replies:
+        config, scores = self.config, self._scaled(batch.scores)
+        starts = [0 if self.engine.model.is_encoder_decoder else len(query) - 1 for query in batch.queries]
+        with _timed(stats, "forward_pass"):
+            found = self._forward(batch, starts)
+        logprobs, reference = found["logprobs"], found["reference"]
+        mask = lay_out(batch.masks, starts, logprobs.shape[1])
+        with _timed(stats, "compute_rewards"):
+            kl = mask * (
+                found["kl"] if "kl" in found else kl_estimate(logprobs, reference, config.kl_penalty)
+            )
+            rewards = on_last_token(scores, mask) - self.kl_weight.value * kl
+        with _timed(stats, "compute_advantages"):
+            rewards = whiten(rewards, mask, keep_mean=True) if config.whiten_rewards else rewards
+            values = found["values"] * mask
+            advantages, returns = ppo.credit(rewards, values, config.gamma, config.lam)
+            advantages = masked_whiten(advantages, mask)
+        stats |= {
+            "objective/kl": kl.sum(1).mean(),
+            "objective/kl_dist": kl.sum(1),
+            "objective/logprobs": logprobs,
+            "objective/ref_logprobs": reference,
+            "objective/kl_coef": self.kl_weight.value,
+            "objective/entropy": -(logprobs * mask).sum(1).mean(),
+            "ppo/mean_non_score_reward": -self.kl_weight.value * masked_mean(kl, mask),
+            "ppo/mean_scores": scores.mean(),
+            "ppo/std_scores": Moments.of(scores).deviation,
+        }
+        return Replies(batch.queries, batch.generated, starts, mask, logprobs, values, advantages, returns)
+
+    def _optimise(self, replies: Replies) -> list[Stats]:
+        config, records = self.config, []
+        for _ in range(config.ppo_epochs):
+            order = np.asarray(np.random.permutation(config.batch_size)).reshape(-1, config.mini_batch_size)
+            for group in self.updates.groups([replies.take(rows) for rows in order.tolist()]):
+                records += self.engine.together(group, self._backward)
+                self.updates.count(len(group))
+            if config.early_stopping:
+                drift = fmean(self.engine.team.gather(records[-1]["ppo/policy/policykl"]))
+                if drift > 1.5 * config.target_kl:
+                    break
+        return records
+
+    def _backward(self, minibatches: list[Replies]) -> list[Stats]:
+        """A minibatch's mean ratio is known only after its pass, so a rejection costs a second one."""
+        parameters, weight = list(self.engine.model.parameters()), self.updates.share / self.engine.team.size
+        earlier = updating.take_gradients(parameters)
+        measured = ppo.backward(
+            self.engine, minibatches, [weight] * len(minibatches), self.config, entropy=True
+        )
+        records = [self._record(*pair) for pair in zip(minibatches, measured, strict=True)]
+        kept = [each for each, record in zip(minibatches, records, strict=True) if record.pop("accepted")]
+        if len(kept) < len(minibatches):
+            updating.take_gradients(parameters)
+            if kept:
+                ppo.backward(self.engine, kept, [weight] * len(kept), self.config)
+        updating.add_gradients(parameters, earlier)
+        return records
+
+    def _record(self, old: Replies, new: Measured) -> Stats:
+        means, threshold = ppo.means(old, new, self.config), self.config.ratio_threshold
+        accepted = bool(means.ratio <= threshold)
+        if not accepted:
+            message = f"A minibatch's mean ratio, {means.ratio:.2f}, exceeds ratio_threshold={threshold}."
+            warnings.warn(f"{message} It was skipped.", stacklevel=1)
+        gaps = (new.logprobs - old.logprobs) * old.mask
+        columns: dict[str, Any] = {
+            "policy/entropy": new.entropy,
+            "policy/approxkl": gaps.square() / 2,
+            "policy/policykl": -gaps,
+            "policy/advantages_mean": old.advantages,
+            "returns/mean": old.returns,
+            "val/vpred": new.values,
+            "val/mean": old.values,
+        }
+        return {
+            "accepted": accepted,
+            **{
+                f"ppo/loss/{name}": getattr(means, name) if accepted else 0.0
+                for name in ("policy", "value", "total")
+            },
+            **{f"ppo/{name}": masked_mean(column, old.mask) for name, column in columns.items()},
+            "ppo/policy/clipfrac": means.policy_clipped,
+            "ppo/policy/advantages": old.advantages.flatten(),
+            "ppo/policy/ratio": gaps.exp().flatten(),
+            "ppo/returns/var": masked_variance(old.returns, old.mask),
+            "ppo/val/error": means.value_error,
+            "ppo/val/clipfrac": means.value_clipped,
+            "ppo/val/var": masked_variance(old.values, old.mask),
+        }
+
+    def _over_processes(self, stats: Stats) -> Stats:
+        """Numbers are averaged over the processes. Arrays describe this one's batch."""
+        arrays = {key: value.numpy() for key, value in stats.items() if np.ndim(value)}
+        shares = self.engine.team.gather(
+            {key: float(value) for key, value in stats.items() if key not in arrays}
+        )
+        return arrays | {key: fmean(share[key] for share in shares) for key in shares[0]}
+
+    def _control_kl(self, kl: float) -> None:
+        config, weight = self.config, self.kl_weight
+        if kl < -1:
+            warnings.warn(
+                f"The KL is negative ({kl:.2f}), so the responses were not sampled from the whole policy. "
+                "Check the generation arguments.",
+                stacklevel=1,
+            )
+        if config.adap_kl_ctrl:
+            samples = config.batch_size * self.engine.team.size
+            weight.value = adapt_kl_weight(weight.value, kl, config.target, config.horizon, samples)
+
+
+def _joined(records: Sequence[Stats]) -> Stats:
+    columns = {key: [record[key] for record in records] for key in records[0]}
+    return {
+        key: torch.cat(column) if np.ndim(column[0]) else fmean(column) for key, column in columns.items()
+    }
+
+
+def _lengths(name: str, rows: Sequence[Ids]) -> Stats:
+    lengths = torch.tensor([len(row) for row in rows], dtype=torch.float32)
+    moments = Moments.of(lengths)
+    found = {"len_mean": moments.mean, "len_std": moments.deviation, "dist": lengths}
+    return {f"tokens/{name}_{kind}": value for kind, value in found.items()}

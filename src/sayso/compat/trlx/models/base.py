@@ -1,0 +1,94 @@
+"""What trlx's models share: loading in either layout, freezing and saving."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from sayso.compat.classic.headed import HeadedModel
+from sayso.compat.classic.loading import (
+    HEADS_FILE,
+    load_model,
+    restore_head,
+    stored_weights,
+    under,
+    with_adapter,
+)
+from sayso.compat.trlx.data.configs import ModelConfig
+from sayso.errors import UsageError
+from sayso.model.adapters import freeze_below
+from sayso.model.anatomy import Anatomy, blocks_of
+
+HEAD_PREFIXES = ("v_head.", "ilql_heads.", "value_branch.")
+
+
+def make_head(hidden_size: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(hidden_size, 2 * hidden_size), nn.ReLU(), nn.Linear(2 * hidden_size, outputs)
+    )
+
+
+class PlainModel(HeadedModel):
+    """A transformers or PEFT model, `base_model`. Subclasses add heads."""
+
+    BODY = "base_model"
+
+    @classmethod
+    def from_config(cls, config: ModelConfig, **head_options: Any) -> Self:
+        source, options = config.model_path, config.model_extra_configs
+        seq2seq = config.model_arch_type == "seq2seq"
+        auto_class = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+        body = with_adapter(load_model(source, auto_class, options, is_trainable=True), config.peft_config)
+        if not hasattr(body, "peft_config"):
+            freeze(body, config.num_layers_unfrozen)
+        model = cls(body, **head_options)
+        if isinstance(source, str | os.PathLike):
+            model.restore_heads(stored_weights(source, HEAD_PREFIXES, options))
+        return model
+
+    def heads(self) -> dict[str, nn.Module]:
+        """By the names that the core knows them by."""
+        return {}
+
+    def restore_heads(self, weights: dict[str, Tensor]) -> None:
+        for name, module in self.named_children():
+            if name == "value_branch":  # only its own blocks are stored
+                module.load_state_dict(under(f"{name}.", weights), strict=False)
+            elif name != self.BODY:
+                restore_head(module, f"{name}.", weights)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any) -> Any:
+        return self.run_body(input_ids, attention_mask, **inputs)[0]
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """Write a folder that plain transformers or PEFT loads. The heads are in a file of their own."""
+        model = self.saved_by_this_process()
+        if model is None:
+            return
+        model.body.save_pretrained(save_directory, **options)
+        heads = {
+            name: x.detach().cpu() for name, x in model.named_parameters() if name.startswith(HEAD_PREFIXES)
+        }
+        path = Path(save_directory, HEADS_FILE)
+        path.unlink(missing_ok=True)
+        if heads:
+            save_file(heads, path)
+
+
+def freeze(body: Any, unfrozen: int) -> None:
+    """Freeze all below the top `unfrozen` blocks, and a tied output layer. -1 freezes nothing."""
+    if unfrozen == -1:
+        return
+    if not isinstance(unfrozen, int) or unfrozen < 0:
+        raise UsageError(f"model.num_layers_unfrozen is {unfrozen!r}. It must be -1 or a number of blocks.")
+    anatomy = Anatomy(body)
+    blocks = blocks_of(anatomy.decoder)
+    freeze_below(anatomy, min(max(unfrozen, 1), len(blocks)))
+    output = body.get_output_embeddings()
+    if not unfrozen:
+        blocks[-1].requires_grad_(False)  # which leaves the final norm
+    elif output.weight is not body.get_input_embeddings().weight:
+        output.requires_grad_(True)

@@ -1,0 +1,129 @@
+import fractions
+
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+from torch.testing import assert_close
+
+from sayso.compat.trl import AutoModelForCausalLMWithValueHead as Model
+from sayso.compat.trl import create_reference_model
+from sayso.compat.trl.core import logprobs_from_logits, masked_mean, masked_var, masked_whiten
+from sayso.errors import UsageError
+
+IDS = torch.tensor([[1, 2, 3, 0]])
+
+
+def lora(task="CAUSAL_LM"):
+    return peft.LoraConfig(task_type=task, fan_in_fan_out=True, init_lora_weights=False)
+
+
+def test_forward_gives_logits_loss_and_values_whatever_the_left_padding(gpt2_folder):
+    model = Model.from_pretrained(gpt2_folder).eval()
+    plain = model.pretrained_model(IDS, labels=IDS, output_hidden_states=True)
+    head = model.v_head.summary
+    expected = (plain.logits, plain.loss, plain.hidden_states[-1] @ head.weight[0] + head.bias)
+    assert_close(model(IDS, labels=IDS), expected)
+
+    mask = torch.tensor([[0, 0, 1, 1, 1, 1]])
+    logits, loss, values, cache = model(
+        torch.tensor([[7, 7, 1, 2, 3, 0]]), None, mask, return_past_key_values=True
+    )
+    assert_close((logits[:, 2:], loss, values[:, 2:]), (expected[0], None, expected[2]))
+    assert cache.get_seq_length() == 6
+
+
+def test_the_heads_options(gpt2_folder):
+    options = {"summary_dropout_prob": 0.5, "v_head_init_strategy": "normal", "v_head_initializer_range": 50}
+    head = Model.from_pretrained(gpt2_folder, **options).v_head
+    assert (head.dropout.p, head.summary.bias.item()) == (0.5, 0)
+    assert 25 < head.summary.weight.std() < 100
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_a_saved_model_loads_here_and_in_the_plain_libraries(gpt2_folder, tmp_path, build, adapter):
+    trainer = build(
+        transformers.GPT2LMHeadModel.from_pretrained(gpt2_folder), peft_config=lora() if adapter else None
+    )
+    folder = tmp_path / "not" / "yet"
+    trainer.save_pretrained(folder)
+
+    assert {"README.md", "tokenizer.json"} <= {path.name for path in folder.iterdir()}
+    assert_close(Model.from_pretrained(folder).eval()(IDS), trainer.model(IDS))
+    loader = peft.AutoPeftModelForCausalLM if adapter else transformers.AutoModelForCausalLM
+    assert_close(loader.from_pretrained(folder)(IDS).logits, trainer.model(IDS)[0])
+    for options in ({}, {"is_trainable": True}, {"peft_config": lora()}) if adapter else ():
+        body = Model.from_pretrained(folder, **options).pretrained_model
+        assert any(weight.requires_grad for weight in body.parameters()) == bool(options)
+
+
+def test_an_old_pickled_checkpoint_loads_and_one_with_objects_is_refused(gpt2_folder, tmp_path):
+    model = Model.from_pretrained(gpt2_folder).eval()
+    model.config.save_pretrained(tmp_path)
+    weights = model.pretrained_model.state_dict() | model.v_head.state_dict(prefix="v_head.")
+    torch.save(weights, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    assert_close(Model.from_pretrained(tmp_path).eval()(IDS), model(IDS))
+
+    torch.save(weights | {"note": fractions.Fraction(1, 3)}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(UsageError, match="not tensors"):
+        Model.from_pretrained(tmp_path)
+
+
+def test_arguments_of_transformers_4_are_translated(tok, tmp_path, build, batch):
+    folder = tiny.save(tmp_path, tiny.gpt2(tok).bfloat16(), tok)
+    model = Model.from_pretrained(folder, device_map={"": 0}, load_in_8bit=False)
+    assert model.pretrained_model.dtype == torch.float32
+    half = Model.from_pretrained(folder, torch_dtype=torch.bfloat16).pretrained_model
+    assert half.dtype == torch.bfloat16
+    trainer = build(half, peft_config=lora())
+    assert trainer.step(*batch)["ppo/loss/value"] > 0
+    assert trainer.model(IDS)[0].dtype == torch.float32
+
+
+def test_an_8_bit_model_trains_its_adapter(tok, tmp_path, build, batch):
+    pytest.importorskip("bitsandbytes")
+    folder = tiny.save(tmp_path, tiny.gpt2(tok), tok)
+    body = Model.from_pretrained(folder, load_in_8bit=True, device_map={"": 0}).pretrained_model
+    assert body.transformer.h[0].mlp.c_fc.weight.dtype == torch.int8
+    trainer = build(body, peft_config=peft.LoraConfig(task_type="CAUSAL_LM"), learning_rate=0.01)
+    assert abs(trainer.step(*batch)["objective/kl"]) < 1e-4 < abs(trainer.step(*batch)["objective/kl"])
+
+
+def test_an_unknown_argument_is_refused_by_name(gpt2_folder, tok):
+    for source in (gpt2_folder, tiny.gpt2(tok)):
+        with pytest.raises(UsageError, match="colour"):
+            Model.from_pretrained(source, colour=1)
+
+
+def test_a_reward_adapter_scores_and_leaves_the_policy_as_it_was(gpt2_folder, tmp_path):
+    classifier = transformers.GPT2ForSequenceClassification.from_pretrained(gpt2_folder, num_labels=1)
+    judge = peft.get_peft_model(classifier, lora("SEQ_CLS")).eval()
+    judge.save_pretrained(tmp_path)
+    model = Model.from_pretrained(gpt2_folder, peft_config=lora(), reward_adapter=str(tmp_path)).eval()
+    before = model(IDS)
+
+    assert_close(model.compute_reward_score(IDS, torch.ones_like(IDS))[:, -1], judge(IDS).logits)
+    assert_close(model(IDS), before)
+    for name, weight in model.named_parameters():
+        assert weight.requires_grad == (".default." in name or name.startswith("v_head")), name
+
+
+def test_a_pattern_names_the_first_unshared_block(gpt2_folder):
+    model = Model.from_pretrained(gpt2_folder)
+    reference = create_reference_model(model, 1, pattern="transformer.h.{layer}")
+    ours, theirs = (each.pretrained_model.transformer.h for each in (model, reference))
+    assert [a.ln_1.weight is b.ln_1.weight for a, b in zip(ours, theirs, strict=True)] == [True, False]
+    assert not reference.training
+    assert not any(weight.requires_grad for weight in reference.parameters())
+    with pytest.raises(UsageError, match="num_shared_layers is 2"):
+        create_reference_model(model, 2)
+
+
+def test_the_tensor_helpers():
+    values, mask = torch.tensor([1.0, 3.0, 6.0]), torch.tensor([1, 1, 0])
+    assert (masked_mean(values, mask), masked_var(values, mask)) == (2, 2)
+    assert_close(masked_whiten(values, mask, shift_mean=False), (values - 2) / 2**0.5 + 2)
+    assert_close(
+        logprobs_from_logits(values.log()[None, None], torch.tensor([[1]])), torch.tensor([[0.3]]).log()
+    )

@@ -1,0 +1,42 @@
+"""`PPOTrainer.step` against what trl 0.11.4 returned. tests/trl_steps.py records it."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import trl_steps
+
+from sayso.compat import trl
+
+RECORDED = json.loads((Path(__file__).parents[1] / "data" / "trl_0.11.4_steps.json").read_text())
+
+
+def cells(case):
+    """Which [B, T - 1] cells hold a token, and which are trained. The original's others are noise."""
+    queries, responses, masks = trl_steps.batch(case, original=False)
+    masks = [list(mask) for mask in masks or [[1] * len(row) for row in responses]]
+    rows = [
+        (mask if case == "seq2seq" else [0] * len(q) + mask)[1:]
+        for q, mask in zip(queries, masks, strict=True)
+    ]
+    width = max(map(len, rows))
+    real = np.array([np.arange(width) < len(row) for row in rows])
+    return real, np.array([row + [0] * (width - len(row)) for row in rows], bool)
+
+
+@pytest.mark.parametrize("case", trl_steps.CASES)
+def test_two_steps_give_the_originals_statistics(case):
+    real, trained = cells(case)
+    for found, expected in zip(trl_steps.statistics(trl, case), RECORDED[case], strict=True):
+        assert found.keys() == expected.keys()
+        for key, value in expected.items():
+            assert isinstance(found[key], np.ndarray if isinstance(value, list) else float), key
+            assert np.shape(found[key]) == np.shape(value), key
+            kept = real if key.endswith("logprobs") else ...
+            if key in ("ppo/policy/ratio", "ppo/policy/advantages"):
+                kept = np.resize(trained, len(value))
+            if not key.startswith("time/"):
+                np.testing.assert_allclose(
+                    np.array(found[key])[kept], np.array(value)[kept], 0, 1e-4, err_msg=key
+                )
