@@ -21,7 +21,7 @@ _DEPARTED = re.compile(r"\.(attn\.bias|attention\.bias|masked_bias|causal_mask|i
 
 
 def modernise(module: nn.Module, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`saved` under the names that `module` has today. What does not fit stays, for strict loading to name."""
+    """`saved` under the names that `module` has today. What fits none stays, for strict loading to name."""
     current = module.state_dict(keep_vars=True)
     weights = {}
     for name, tensor in saved.items():

@@ -1,5 +1,6 @@
 """`Caller.generate`. Scripts pass transformers' own options, beams included, so transformers generates."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from sayso.compat.lamorel.calls import Text
 from sayso.compat.lamorel.passes import Calls
 from sayso.compat.lamorel.rows import Padded, tensors
 from sayso.compat.lamorel.wrapper import Wrapper
-from sayso.model.patches import patched
 from sayso.model.records import Ids
 
 MOST_ROWS = 16  # each keeps a whole vocabulary of scores for each new token
@@ -86,7 +86,7 @@ class _Writer:
         width, model = max(map(len, prompts)), self.calls.model
         rows = [Padded.of(prompt).widened(width, self.pad, left=self.causal) for prompt in prompts]
         ids, mask = tensors(rows, self.calls.device)
-        with self.calls.runner.running(lambda: patched(()), recompute=False):
+        with self.calls.runner.running(nullcontext, False, None):
             out = model.generate(input_ids=ids, attention_mask=mask, **self.options)
         beams = out.get("beam_indices")
         logprobs = model.compute_transition_scores(out.sequences, out.scores, beams, normalize_logits=True)

@@ -34,10 +34,14 @@ def _blocks(settings: SettingsV2, neighbours: Sequence[int]) -> dict[int, list[i
         return {rank: [] for rank in ranks}
     block = torch.cuda.device_count() // len(ranks)
     if not block:
-        lower = "Lower lamorel_args.distributed_setup_args.n_llm_processes, or set"
+        lower = (
+            "Lower lamorel_args.distributed_setup_args.n_llm_processes, or set"
+            if torch.cuda.device_count()
+            else "Set"
+        )
         raise UsageError(
             f"Each LLM process needs a GPU of its own. This machine runs {len(ranks)}, and {_found()}. "
-            f"{lower if torch.cuda.device_count() else 'Set'} lamorel_args.llm_args.parallelism.use_gpu=false."
+            f"{lower} lamorel_args.llm_args.parallelism.use_gpu=false."
         )
     used = min(block, wanted.model_parallelism_size)
     return {rank: list(range(index * block, index * block + used)) for index, rank in enumerate(ranks)}

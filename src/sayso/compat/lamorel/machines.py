@@ -112,7 +112,7 @@ def part_v3(settings: SettingsV3, held: ExitStack) -> Part:
 
 
 def _draw_rank(host: str, port: int, timeout: float, held: ExitStack) -> int:
-    """Only the first launcher on `host` can bind its datagram port, which serves as a lock and is never read."""
+    """Only the first launcher on `host` can bind the datagram port, which is a lock and is never read."""
     claim = held.enter_context(socket.socket(type=socket.SOCK_DGRAM))
     try:
         claim.bind((host, port))

@@ -48,7 +48,7 @@ class Calls:
         cached = "past_key_values" in inputs
         recompute = self.anatomy.wants_checkpointing and torch.is_grad_enabled() and not cached
         caching = {"use_cache": cached} if "use_cache" in self.takes else {}
-        with self.runner.running(partial(patched, patches), recompute):
+        with self.runner.running(partial(patched, patches), recompute, None):
             return module(**inputs, **caching, return_dict=True)
 
     def causal(self, ids: Tensor, mask: Tensor, **inputs: Any) -> Any:
@@ -99,7 +99,8 @@ class Past(DynamicCache):
 def _keeps_only_keys_and_values(policy: LanguageModel) -> bool:
     base = policy.network.anatomy.base
     prompted = any(config.is_prompt_learning for config in getattr(policy.model, "peft_config", {}).values())
-    if prompted or base._is_stateful or not base._supports_default_dynamic_cache():
+    recurrent = any(isinstance(module, torch.nn.Conv1d) for module in base.modules())
+    if prompted or recurrent or not base._supports_default_dynamic_cache():
         return False
     layers = DynamicCache(config=base.config).layers
     return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
@@ -164,7 +165,7 @@ def _seq2seq(calls: Calls, encoded: Encodings | None, minibatch: Minibatch) -> P
 
 
 def _projecting_once(calls: Calls, minibatch: Minibatch) -> list[Patch]:
-    """Rows with one context have the same keys and values for cross-attention, so one of them computes those."""
+    """Rows with one context have the same keys and values for cross-attention, so only one computes them."""
     row_of = {context: row for row, context in enumerate(minibatch.contexts)}
     place_of = {context: place for place, context in enumerate(row_of)}
     rows, places = list(row_of.values()), [place_of[context] for context in minibatch.contexts]

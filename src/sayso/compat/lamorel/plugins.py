@@ -15,7 +15,7 @@ SCORE = "__score"  # the key of the built-in head
 
 
 class BaseModuleFunction(nn.Module):
-    """A head. It is given `device` and `llm_config`, and in v0.3 `model_config` and `current_process_config`."""
+    """A head. It has `device` and `llm_config`; in v0.3 also `model_config` and `current_process_config`."""
 
     def initialize(self) -> None:
         """Build the head's layers. The model is loaded by now, and the attributes are set."""

@@ -29,7 +29,7 @@ def add_stand_ins() -> None:
 
 
 def await_other_launchers(given: Handover) -> None:
-    """A roll call that names who is missing. The team is left again, since LLM processes exit on their own."""
+    """A roll call that names who is missing. The team ends here, since LLM processes exit on their own."""
     try:
         with join(given.meeting_timeout) as team:
             experiments = team.gather(given.experiment)

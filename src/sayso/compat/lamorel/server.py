@@ -93,7 +93,7 @@ class Server:
                 send(answer, client, FOR_EVER)
 
     def _own_or_borrowed(self, client: int | None, update: Update) -> Update:
-        """A copy with no share repeats another's at no weight, so that the script's optimiser stays in step."""
+        """A copy with no share repeats another's at no weight, to keep the script's optimiser in step."""
         team = self.module.team
         busy = [pair for pair in team.gather((client, update)) if pair[1]["contexts"]]
         choices = [other for owner, other in busy if owner == client] or [other for _, other in busy]
