@@ -12,8 +12,9 @@ from sayso.training.baselines import RandomAgent
 from sayso.training.building import build_agent, build_stages
 from sayso.training.environments import Environments
 from sayso.training.episodes import Decision, Step
+from sayso.training.methods import BUILT_IN, Moves
 from sayso.training.optimiser import Optimiser
-from sayso.training.replay import Successes, without_loops
+from sayso.training.replay import Successes, wasted, without_loops
 from sayso.training.rollouts import Player
 from sayso.training.settings import load_config
 
@@ -55,6 +56,20 @@ def chain(**settings):
 def test_loops_that_earn_nothing_are_cut(seen, rewarded, kept):
     steps = [Step(View(view), Decision(str(at)), float(at in rewarded)) for at, view in enumerate(seen)]
     assert [int(step.decision.action) for step in without_loops(steps)] == kept
+
+
+def test_a_choice_that_changes_and_earns_nothing_is_wasted():
+    played = [("a", 0, 0.0), ("a", 0, 0.0), ("a", 1, 0.0), ("b", 2, 1.0), ("b", 3, 0.0), ("b", 4, 0.0)]
+    steps = [Step(View(view), Decision("", choice=choice), reward) for view, choice, reward in played]
+    assert [step.decision.choice for step in wasted(steps)] == [0, 3]
+
+
+def test_wasted_choices_are_avoided_and_the_others_imitated():
+    logprobs, unused = torch.tensor([0.8, 0.8, 1.0]).log(), torch.zeros(3)
+    moves = Moves(logprobs, unused, unused, unused, torch.tensor([1.0, -1.0, -1.0]), unused)
+    losses = BUILT_IN["self_imitation"].loss(moves, None)
+    assert losses.neg().exp().tolist() == pytest.approx([0.8, 0.2, 0.0], abs=1e-5)
+    assert losses.isfinite().all()
 
 
 def drawn(updates=1, **settings):
