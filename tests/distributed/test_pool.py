@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 
+import oracle
 import psutil
 import pytest
 import tiny
@@ -23,12 +24,7 @@ def children():
 
 
 def plain_scores(model, tok):
-    scores = []
-    for context in tok(CONTEXTS).input_ids:
-        for candidate in tok(CANDIDATES).input_ids:
-            logits = model(torch.tensor([context + candidate])).logits[0, len(context) - 1 :]
-            scores.append(logits.log_softmax(-1)[range(len(candidate)), candidate].sum())
-    return torch.stack(scores).view(len(CONTEXTS), -1)
+    return torch.stack(oracle.scores(model, tok(CONTEXTS).input_ids, [tok(CANDIDATES).input_ids] * 3))
 
 
 def prefer_the_first(out, indices):
@@ -96,6 +92,9 @@ def test_mistakes_leave_the_pool_and_its_weights_as_they_were(lm):
         lm.update(CONTEXTS, CANDIDATES, broken, optimizer)
     mistakes = {
         "longer than the model's window": lambda: lm.score(["yes", "red " * 600], CANDIDATES),
+        "a row for each": lambda: torch.no_grad()(lm.forward)(
+            CONTEXTS, CANDIDATES, reduce={"sum": torch.sum}
+        ),
         "cannot return gradients": lambda: lm.forward(CONTEXTS, CANDIDATES),
         "must return Loss": lambda: lm.update(CONTEXTS[:1], CANDIDATES, lambda out, _: 0.5, optimizer),
         "cannot be sent": lambda: lm.update(CONTEXTS, CANDIDATES, lambda *_: lock, optimizer),

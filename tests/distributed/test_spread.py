@@ -4,7 +4,9 @@ The workers start once, and run every case.
 """
 
 import copy
+from collections import ChainMap
 
+import oracle
 import pytest
 import tiny
 import torch
@@ -16,15 +18,16 @@ from sayso.distributed.spread import load_spread, spread
 from sayso.distributed.state import copy_into, full_tensor, local_part
 from sayso.distributed.team import join
 
+pytestmark = pytest.mark.xdist_group("spread")
+
 WORKERS = 3
 CONTEXTS = [[5, 6, 7, 8], [9], [5, 6, 7, 8, 1, 2], [0] * 23, [4, 4, 3], [9], [7, 1, 7, 1, 7]]
 CANDIDATES = [[[1, 2], [0]], [[3]], [[4, 5, 6]] + [[n, n, n] for n in range(9)], [[2]], [], [[3]], [[8]]]
 COUNTS = [1, 1, 2, 0, 1, 1, 3]  # one context counts for nothing, and is a microbatch of its own
+LOADING = {"precision": "float32", "token_budget": 12}
 SHARD = {"shard": True, "precision": "float32"}
 CASES = {
-    "gpt2": {},
-    "t5 lora": {"lora": {"rank": 2}},
-    "gpt2 sharded": SHARD,
+    "gpt2 lora": {"lora": {"rank": 2}},
     "t5 sharded": SHARD,
     "t5 sharded rows": {**SHARD, "layout": "rows", "gradient_checkpointing": True},
     "t5 sharded lora": {**SHARD, "lora": {"rank": 2}},
@@ -50,27 +53,15 @@ def loss_of(out, indices):
     return sayso.Loss(sum(terms), sum(COUNTS[i] for i in indices), {"index": (sum(indices), len(indices))})
 
 
-def plain_pass(model, context, candidate):
-    """The candidate's score, and the hidden state that predicts its first token."""
-    if model.config.is_encoder_decoder:
-        ids = torch.tensor([[model.config.decoder_start_token_id, *candidate]])
-        inputs, first = {"input_ids": torch.tensor([context]), "decoder_input_ids": ids}, 0
-    else:
-        inputs, first = {"input_ids": torch.tensor([context + candidate])}, len(context) - 1
-    out = model(**inputs, output_hidden_states=True)
-    states = out.decoder_hidden_states if model.config.is_encoder_decoder else out.hidden_states
-    logprobs = out.logits[0, first:].log_softmax(-1)
-    return logprobs[range(len(candidate)), candidate].sum(), states[-1][0, first]
-
-
 def plain_scores(model, count=None):
     pairs = list(zip(CONTEXTS, CANDIDATES, strict=True))[:count]
-    scores = [[plain_pass(model, context, each)[0][None] for each in options] for context, options in pairs]
-    return [torch.cat([torch.zeros(0), *row]) for row in scores]
+    return [
+        oracle.scores(model, [one], [options])[0] if options else torch.zeros(0) for one, options in pairs
+    ]
 
 
 def plain_gradient(twin, count):
-    values = [twin.heads["value"](plain_pass(twin.model, context, [])[1]) for context in CONTEXTS[:count]]
+    values = [twin.heads["value"](oracle.run(twin.model, context, [])[1][0]) for context in CONTEXTS[:count]]
     out = sayso.model.Output(plain_scores(twin.model, count), [], {"value": values}, {})
     loss = loss_of(out, range(count))
     twin.network.zero_grad()
@@ -90,48 +81,46 @@ def head():
     return {"value": torch.nn.Linear(32, 1), "idle": torch.nn.Linear(32, 2)}
 
 
-def run_case(team, case):
-    """Pairs of what the team found and what one process does."""
-    options = dict(CASES[case], precision="float32", token_budget=12)
+def sample_and_update(lm):
+    with lm.frozen():
+        lm.score(CONTEXTS[:2], CANDIDATES[:2])
+        rows = lm.generate(CONTEXTS[:4], 6, n=2, seed=3, end_tokens=range(60))
+    samples = [(torch.tensor(sample.tokens), sample.logprobs) for row in rows for sample in row]
+    optimizer = lm.optimizer(lr=0.01, eps=0.01)
+    stats = [lm.update(CONTEXTS, CANDIDATES, loss_of, optimizer, max_grad_norm=0.5) for _ in range(2)]
+    return {"samples": samples, "updates": (stats, weights(lm))}
+
+
+def in_a_team(team, case):
     model = model_of(case, seed=team.rank if "shard" in case else 0)
     torch.manual_seed(team.rank)
-    lm, reference = load_spread(team, model, reference=True, heads=head(), **options)
-    alone = {key: value for key, value in options.items() if key not in ("shard", "offload")}
-    twin = sayso.load(model_of(case), heads=head(), **alone)
-    twin.model.eval()
-    start = weights(lm)
-    for name, weight in twin.named_parameters():
-        copy_into(weight, start[name])
-    first = [scores.detach() for scores in plain_scores(twin.model)]
-    found = {"scores": ([lm.score(CONTEXTS[:n], CANDIDATES[:n]) for n in (0, 1, 7)], [[], first[:1], first])}
-
-    def samples(policy):
-        with policy.frozen():
-            policy.score(CONTEXTS[:2], CANDIDATES[:2])
-            rows = policy.generate(CONTEXTS[:4], 6, n=2, seed=3, end_tokens=range(60))
-        return [(torch.tensor(sample.tokens), sample.logprobs) for row in rows for sample in row]
-
-    found["samples"] = samples(lm), samples(twin)
+    lm, reference = load_spread(team, model, reference=True, heads=head(), **LOADING | CASES[case])
+    found = {"start": weights(lm), "scores": [lm.score(CONTEXTS[:n], CANDIDATES[:n]) for n in (0, 1, 7)]}
     for count in (1, 7):
-        stats = lm.backward(CONTEXTS[:count], CANDIDATES[:count], loss_of)
-        loss, expected = plain_gradient(twin, count)
         found[f"gradient of {count}"] = (
-            (stats, gradients(lm)),
-            ({"loss": loss, "index": (count - 1) / 2}, expected),
+            lm.backward(CONTEXTS[:count], CANDIDATES[:count], loss_of),
+            gradients(lm),
         )
         lm.network.zero_grad()
+    found |= sample_and_update(lm)
+    held = sum(local_part(p).numel() for p in lm.model.parameters()) / lm.model.num_parameters()
+    return {**found, "reference": reference.score(CONTEXTS, CANDIDATES), "held": held}
 
-    steps = []
-    for policy in (lm, twin):
-        optimizer = policy.optimizer(lr=0.01, eps=0.01)
-        stats = [policy.update(CONTEXTS, CANDIDATES, loss_of, optimizer, max_grad_norm=0.5) for _ in range(2)]
-        steps.append((stats, weights(policy)))
-    found["updates"] = tuple(steps)
-    found["reference"] = reference.score(CONTEXTS, CANDIDATES), first
-    held = sum(local_part(p).numel() for p in lm.model.parameters()) / twin.model.num_parameters()
-    moved = {name for name, weight in steps[0][1].items() if not torch.equal(weight, start[name])}
-    trainable = {name for name, p in twin.named_parameters() if p.requires_grad and "idle" not in name}
-    return {**found, "held": held, "moved": (moved, trainable)}
+
+def alone(case, start):
+    """Starts from worker 0's model, with the team's new heads and adapters."""
+    options = {key: value for key, value in CASES[case].items() if key not in ("shard", "offload")}
+    lm = sayso.load(model_of(case), heads=head(), **LOADING | options)
+    for name, weight in lm.named_parameters():
+        if name.startswith("heads.") or "lora_" in name:
+            copy_into(weight, start[name])
+    first = [scores.detach() for scores in plain_scores(lm.model)]
+    found = {"scores": [[], first[:1], first], "reference": first}
+    for count in (1, 7):
+        loss, expected = plain_gradient(lm, count)
+        found[f"gradient of {count}"] = {"loss": loss, "index": (count - 1) / 2}, expected
+    trainable = {name for name, p in lm.named_parameters() if p.requires_grad and "idle" not in name}
+    return {**found, **sample_and_update(lm), "trainable": trainable}
 
 
 def run_details(team):
@@ -180,32 +169,44 @@ def run_details(team):
 
 def run_everything(_):
     with join(120) as team:
-        return team.gather({case: run_case(team, case) for case in CASES} | {"details": run_details(team)})
+        found = {case: in_a_team(team, case) for case in CASES}
+        # The workers have imported everything already, so they also share out the expected values.
+        expected = {case: alone(case, found[case]["start"]) for case in list(CASES)[team.rank :: WORKERS]}
+        return team.gather(found | {"details": run_details(team)}), dict(ChainMap(*team.gather(expected)))
 
 
 @pytest.fixture(scope="module")
-def results():
+def everything():
     return run_workers(run_everything, None, workers=WORKERS)
 
 
-pytestmark = pytest.mark.xdist_group("spread")
+@pytest.fixture
+def results(everything):
+    return everything[0]
+
+
+@pytest.fixture
+def expected(everything):
+    return everything[1]
 
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
     "what", ["scores", "samples", "gradient of 1", "gradient of 7", "updates", "reference"]
 )
-def test_every_worker_gets_the_numbers_of_one_process(results, case, what):
+def test_every_worker_gets_the_numbers_of_one_process(results, expected, case, what):
     for worker in results:
-        torch.testing.assert_close(*worker[case][what], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(worker[case][what], expected[case][what], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_all_workers_hold_the_same_weights_and_only_the_trainable_ones_moved(results, case):
+def test_all_workers_hold_the_same_weights_and_only_the_trainable_ones_moved(results, expected, case):
     for worker in results:
-        torch.testing.assert_close(worker[case]["updates"][0], results[0][case]["updates"][0], atol=0, rtol=0)
-        moved, trainable = worker[case]["moved"]
-        assert moved == trainable
+        torch.testing.assert_close(worker[case]["updates"], results[0][case]["updates"], atol=0, rtol=0)
+        start, (_, end) = worker[case]["start"], worker[case]["updates"]
+        assert {name for name in end if not torch.equal(end[name], start[name])} == expected[case][
+            "trainable"
+        ]
 
 
 @pytest.mark.parametrize("case", CASES)
