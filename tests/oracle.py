@@ -3,6 +3,14 @@
 import torch
 
 
+def _unmasked(ids, prefix=""):
+    """Some families would otherwise hide any token that has the padding's id."""
+    return {
+        f"{prefix}input_ids": torch.tensor([ids]),
+        f"{prefix}attention_mask": torch.ones(1, len(ids)).long(),
+    }
+
+
 def run(model, context, candidate):
     """Logits and last hidden states, [T + 1, ...]: where each token is predicted, and after the last."""
     context, candidate = list(context), list(candidate)
@@ -12,10 +20,10 @@ def run(model, context, candidate):
     if model.config.is_encoder_decoder:
         start = getattr(model.config, "decoder_start_token_id", None)
         fed = [model.config.bos_token_id if start is None else start, *candidate]
-        out = model(input_ids=torch.tensor([context]), decoder_input_ids=torch.tensor([fed]), **options)
+        out = model(**_unmasked(context), **_unmasked(fed, "decoder_"), **options)
         hidden = out.decoder_hidden_states[-1]
     else:
-        out = model(input_ids=torch.tensor([context + candidate]), **options)
+        out = model(**_unmasked(context + candidate), **options)
         hidden = out.hidden_states[-1]
     model.train(was_training)
     read = slice(-len(candidate) - 1, None)

@@ -1,6 +1,9 @@
 """Choosing which weights train: LoRA, the top blocks, and the reference that shares the rest."""
 
 import copy
+import importlib.util
+import logging
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -9,7 +12,9 @@ import torch
 from torch import nn
 
 from sayso.errors import UsageError
+from sayso.importing import import_extra
 from sayso.model.anatomy import Anatomy, blocks_of
+from sayso.model.patches import patched
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,29 @@ def as_lora(settings: Lora | Mapping[str, Any] | None) -> Lora | None:
     return Lora(**settings)
 
 
-def add_lora(model: Any, lora: Lora) -> Any:
-    import peft  # slow to import, and only adapters need it
+def import_bitsandbytes() -> None:
+    """On some CPUs its import would fetch a kernel from the hub, for a path that sayso switches off."""
+    chatter = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    present = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        with patched([(chatter, "disabled", True)]):
+            import_extra("bitsandbytes", "quantize")
+    finally:
+        del sys.modules["kernels"]
+        if present is not None:
+            sys.modules["kernels"] = present
 
+
+def _peft() -> Any:
+    """Slow to import, and only adapters need it. It imports bitsandbytes where that is installed."""
+    if importlib.util.find_spec("bitsandbytes"):
+        import_bitsandbytes()
+    return importlib.import_module("peft")
+
+
+def add_lora(model: Any, lora: Lora) -> Any:
+    peft = _peft()
     targets = lora.targets or _linear_layers(model)
     config = peft.LoraConfig(
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
@@ -61,9 +86,7 @@ def _linear_layers(model: Any) -> str | list[str]:
 
 
 def continue_adapter(model: Any, folder: str) -> Any:
-    import peft
-
-    return peft.PeftModel.from_pretrained(model, folder, is_trainable=True)
+    return _peft().PeftModel.from_pretrained(model, folder, is_trainable=True)
 
 
 def freeze_below(anatomy: Anatomy, count: int) -> None:

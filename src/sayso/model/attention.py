@@ -39,7 +39,13 @@ class Rule:
 class Pattern:
     """How one kind of attention (an encoder's, a decoder's, or across) runs in every layer of a pass."""
 
-    def __init__(self, tiles: list[Tile], store: KeyValues | None = None, slots: np.ndarray | None = None):
+    def __init__(
+        self,
+        tiles: list[Tile],
+        recompute: bool,
+        store: KeyValues | None = None,
+        slots: np.ndarray | None = None,
+    ) -> None:
         """With a store, the row's keys and values are written to `slots`, and tiles name slots."""
         self.tiles = tiles
         self.store = store
@@ -50,7 +56,8 @@ class Pattern:
         self.query_counts = [len(tile.visible) for tile in tiles]
         self.key_counts = [len(tile.keys) for tile in tiles]
         self.calls = 0
-        self.share_biases = True
+        # A recomputed block must do just what it did at first, so it cannot lean on another's work.
+        self.share_biases = not recompute
         self._masks: dict[Hashable, list[Tensor | None]] = {}
         self._biased: tuple[Tensor | None, list[Tensor | None]] = (None, [])
 
@@ -101,6 +108,7 @@ def _mask(tile: Tile, rule: Rule | None, like: Tensor) -> Tensor | None:
 
 def _bias(tile: Tile, table: Tensor, mask: Tensor | None) -> Tensor:
     distances = tile.key_positions[None, :] - tile.query_positions[:, None] + table.shape[1] // 2
+    distances = distances.clip(0, table.shape[1] - 1)  # only keys that are masked lie further off
     bias = table.index_select(1, torch.from_numpy(distances.ravel()).to(table.device))
     bias = bias.view(1, -1, *distances.shape)
     return bias if mask is None else bias + mask
@@ -150,7 +158,7 @@ def _attention(
     if plan.across is not None and module in plan.cross_modules:
         pattern, rule, position_bias = plan.across, None, None
     if not isinstance(rule, Rule | None):
-        raise NotImplementedError("the model builds its own attention mask")
+        raise NotImplementedError("it builds its own attention mask")
     pattern.calls += 1
     query, key = query.to(value.dtype), key.to(value.dtype)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling

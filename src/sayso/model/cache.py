@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -89,15 +89,36 @@ class KeyValues:
         self._free = np.flatnonzero(~live)
 
 
+class Progress(NamedTuple):
+    """The model's own cache after one step of sampling in rows."""
+
+    rows: dict[tuple[Ids, Ids], int]
+    argument: str  # its name in the model's forward
+    state: Any
+
+
 class Cache:
-    """Results and attention states, within a budget in bytes."""
+    """Results, attention states and bfloat16 copies of weights, within a budget in bytes."""
 
     def __init__(self, budget: float) -> None:
         self.budget = budget
         self.decoder = KeyValues()
         self.sources = KeyValues()  # for cross-attention
+        self.progress: Progress | None = None
+        self._lowered: dict[Hashable, Tensor] = {}
+        self._lowered_bytes = 0
         self._results: OrderedDict[Hashable, tuple[Output, int]] = OrderedDict()
         self._result_bytes = 0
+
+    def lowered(self, owner: Hashable, weight: Tensor) -> Tensor:
+        """A weight in bfloat16. Converting it takes longer than multiplying a few rows by it."""
+        if owner in self._lowered:
+            return self._lowered[owner]
+        copy = weight.bfloat16()
+        if self._lowered_bytes + copy.nbytes <= self.budget / 2:
+            self._lowered[owner] = copy
+            self._lowered_bytes += copy.nbytes
+        return copy
 
     def result(self, key: Hashable) -> Output | None:
         if key not in self._results:
@@ -109,14 +130,15 @@ class Cache:
         size = _bytes((key, *vars(output).values()))
         self._results[key] = (output, size)
         self._result_bytes += size
-        while self._result_bytes > self.budget / 8:
+        while self._result_bytes > self.budget / 16:
             self._result_bytes -= self._results.popitem(last=False)[1][1]
 
     def trim(self) -> None:
-        # The arrays grow by half at a time, so 0.58 of the budget in use is at most 7/8 of it held.
+        # The arrays grow by half at a time, so they may hold that much more than is in use.
+        room = (self.budget * 15 / 16 - self._lowered_bytes) / 1.5
         stores = [store for store in (self.decoder, self.sources) if store.token_bytes]
         for store in stores:
-            store.trim(0.58 * self.budget / len(stores))
+            store.trim(room / len(stores))
 
 
 def _bytes(value: Any) -> int:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from sayso.errors import SaysoError, UsageError
-from sayso.model.batching import cut
 from sayso.model.cache import Cache
 from sayso.model.network import Network
 from sayso.model.records import Generation, Ids, Reason
@@ -33,6 +32,7 @@ class Sampling:
     stop: tuple[str, ...]
     end_tokens: Ids
     adjust: Adjust | None
+    heads: tuple[str, ...]
 
     def __post_init__(self) -> None:
         check_temperature(self.temperature)
@@ -57,6 +57,7 @@ class Sample:
     stream: np.random.Generator
     tokens: Ids = ()
     logprobs: list[float] = field(default_factory=list)
+    heads: list[list[Tensor]] = field(default_factory=list)  # by token, then by head
     reason: Reason | None = None
 
 
@@ -87,46 +88,54 @@ class Writer:
         on_cpu = self.network.runner.device.type == "cpu"
         room = max(self.cache.budget / token_bytes, self.budget * (4 if on_cpu else 16))
         most = min(max(CHUNK_LOGITS // self.codec.vocabulary_size, 1), self.budget)
-        groups: list[list[Sample]] = [[]]
-        used = 0
-        for sample in sorted(samples, key=lambda sample: sample.context):
-            new_context = not groups[-1] or groups[-1][-1].context != sample.context
-            if len(groups[-1]) == most or (new_context and used > room):
+        stepwise = self.network.layout.stepwise
+        groups: list[list[Sample]] = []
+        used, previous = 0, ()  # type: tuple[int, Ids]
+        for sample in sorted(samples, key=lambda sample: (stepwise and len(sample.context), sample.context)):
+            new = len(sample.context) * (sample.context != previous)
+            # The model's own cache holds one pass, and takes no padding.
+            apart = stepwise and (len(sample.context) != len(previous) or used + new > self.budget)
+            if not groups or len(groups[-1]) == most or (new and (apart or used > room)):
                 groups.append([])
                 used = 0
             groups[-1].append(sample)
-            used += self.sampling.max_new_tokens + new_context * len(sample.context)
+            used, previous = used + new + self.sampling.max_new_tokens * (not stepwise), sample.context
         return groups
 
     def _parts(self, live: list[Sample]) -> list[list[Sample]]:
-        """The passes of one step. Only the first step has whole contexts to compute, except in rows."""
-        layout = self.network.layout.name
-        if live[0].tokens and layout != "rows":
+        """The passes of one step. With a cache, only the first step has whole contexts to compute."""
+        layout, pairs = self.network.layout, [(sample.context, sample.tokens) for sample in live]
+        cached = bool(live[0].tokens) and layout.name != "rows"
+        if layout.stepwise or (cached and len({self.network.is_long(*pair) for pair in pairs}) == 1):
             return [live]
-        parts = cut([(sample.context, (sample.tokens,)) for sample in live], layout, self.budget)
-        return [[live[index] for index in part] for part in parts]
+        return [[live[index] for index in part] for part in self.network.passes(pairs, self.budget)]
 
     def _step(self, samples: list[Sample]) -> None:
         lines = [self.network.line(sample.context, sample.tokens) for sample in samples]
         tree = Tree([Line(line.source, line.tokens, len(line.tokens) - 1) for line in lines])
-        logprobs = self.network(tree, partial(self._distribution, len(samples[0].tokens)), self.cache)
+        logprobs, heads = self.network(tree, partial(self._read, len(samples[0].tokens)), self.cache)
         tokens = draw(logprobs, tree.rows, [sample.stream for sample in samples])
         chosen = logprobs[torch.from_numpy(tree.rows).to(tokens.device), tokens]
         if not chosen.isfinite().all():
             raise SaysoError("No token can be sampled: the logits are NaN, or all of them are -inf.")
-        for sample, token, logprob in zip(samples, tokens.tolist(), chosen.tolist(), strict=True):
+        for sample, row, token, logprob in zip(
+            samples, tree.rows, tokens.tolist(), chosen.tolist(), strict=True
+        ):
             sample.tokens += (token,)
             sample.logprobs.append(logprob)
+            sample.heads.append([values[row] for values in heads])
             sample.reason = self._reason(sample)
 
-    def _distribution(self, written: int, hidden: Tensor) -> Tensor:
+    def _read(self, written: int, hidden: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The log-probabilities to sample from, and the heads' outputs."""
         settings = self.sampling
+        heads = [self.network.head(name, hidden) for name in settings.heads]
         logits = self.network.runner.logits(hidden)
         if settings.adjust is not None:
             logits = settings.adjust(logits, hidden)
         if written < settings.min_new_tokens:
             logits[:, list(settings.end_tokens)] = -torch.inf
-        return narrowed(tempered(logits, settings.temperature), settings.top_k, settings.top_p)
+        return narrowed(tempered(logits, settings.temperature), settings.top_k, settings.top_p), heads
 
     def _reason(self, sample: Sample) -> Reason | None:
         if sample.tokens[-1] in self.sampling.end_tokens:
@@ -152,6 +161,6 @@ class Writer:
         text = self._text(sample.tokens[: -1 if sample.reason == "end" else None], sample.spaces)
         if self.sampling.stop:
             text = self.codec.without_special_tokens(text[: self._stop_at(text)])
-        return Generation(
-            text, list(sample.tokens), torch.tensor(sample.logprobs), sample.reason, sample.context
-        )
+        heads = dict(zip(self.sampling.heads, map(torch.stack, zip(*sample.heads, strict=True)), strict=True))
+        logprobs = torch.tensor(sample.logprobs, device=self.network.runner.device)
+        return Generation(text, list(sample.tokens), logprobs, sample.reason, sample.context, heads)

@@ -1,32 +1,39 @@
 """Faster ways to compute some layers, which give the same numbers up to rounding."""
 
-import math
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-Kernel = Callable[[Any, Tensor], Tensor]
+from sayso.model.cache import Cache
+
+Kernel = Callable[[Any, Cache | None, Tensor], Tensor]
 _LARGE_WEIGHT = 2**17
-_MANY_ROWS = 8
+_MANY_ROWS = 4
 
 
-def faster_kernels(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, Kernel]]:
+def take(values: Tensor, index: np.ndarray) -> Tensor:
+    """`values[index]`, with a gradient that is summed in a fixed order."""
+    return values.index_select(0, torch.from_numpy(index).to(values.device))
+
+
+def faster_kernels(modules: Iterable[Any]) -> list[tuple[nn.Module, Kernel]]:
     """The modules that have a faster forward, each with that function."""
     found: list[tuple[nn.Module, Kernel]] = []
     for module in modules:
         if type(module) is NewGELUActivation:
             found.append((module, _gelu))
-        elif type(module) in (nn.Linear, Conv1D) and prefers_onednn():
-            found += [(module, _linear)] * (math.prod(module.weight.shape) >= _LARGE_WEIGHT)  # type: ignore[arg-type]
+        elif type(module) in (nn.Linear, Conv1D) and module.weight.numel() >= _LARGE_WEIGHT:
+            found.append((module, _linear))
     return found
 
 
-@cache
+@lru_cache
 def prefers_onednn() -> bool:
     """torch multiplies float32 with MKL, which leaves AMD's AVX-512 unused. oneDNN uses it."""
     abilities = getattr(torch.cpu, "get_capabilities", dict)()
@@ -37,19 +44,20 @@ def prefers_onednn() -> bool:
     )
 
 
-def _gelu(module: nn.Module, inputs: Tensor) -> Tensor:
+def _gelu(module: nn.Module, cache: Cache | None, inputs: Tensor) -> Tensor:
     return nn.functional.gelu(inputs, approximate="tanh")
 
 
-def _linear(module: Any, inputs: Tensor) -> Tensor:
-    weight = module.weight
-    plain = type(weight) in (nn.Parameter, Tensor) and weight.dtype == inputs.dtype == torch.float32
-    large = inputs.numel() >= _MANY_ROWS * inputs.shape[-1]
-    if not (plain and large and inputs.is_cpu) or torch.is_autocast_enabled("cpu"):
+def _linear(module: Any, cache: Cache | None, inputs: Tensor) -> Tensor:
+    weight = module.weight.t() if isinstance(module, Conv1D) else module.weight
+    if type(weight) not in (nn.Parameter, Tensor) or weight.dtype != torch.float32:
         return type(module).forward(module, inputs)
+    if torch.is_autocast_enabled(inputs.device.type):
+        return nn.functional.linear(inputs, cache.lowered(module, weight) if cache else weight, module.bias)
     rows = inputs.reshape(-1, inputs.shape[-1])
-    outputs = _Product.apply(rows, weight.t() if isinstance(module, Conv1D) else weight, module.bias)
-    return outputs.view(*inputs.shape[:-1], -1)
+    if inputs.is_cpu and inputs.dtype == weight.dtype and len(rows) >= _MANY_ROWS and prefers_onednn():
+        return _Product.apply(rows, weight, module.bias).view(*inputs.shape[:-1], -1)
+    return nn.functional.linear(inputs, weight, module.bias)
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

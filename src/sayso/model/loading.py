@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from sayso.errors import UsageError
-from sayso.importing import import_extra
 from sayso.model import adapters, devices, sources
 from sayso.model.adapters import Lora
 from sayso.model.anatomy import Anatomy
@@ -79,14 +78,19 @@ def load(
     _set_types(model, precision)
     _place(model, targets)
 
-    layout, hidden_size = choose_layout(model, precision, layout)
-    network = Network(model, precision, layout, gradient_checkpointing)
+    layout, stepwise, hidden_size = choose_layout(model, precision, layout)
+    network = Network(model, precision, layout, gradient_checkpointing, stepwise)
     codec = Codec(network.anatomy, tokenizer, special_tokens, truncate)
-    budget = token_budget or (_GPU_BUDGET if targets[0].type == "cuda" else _CPU_BUDGET)
+    budget = token_budget or default_budget(targets[0])
     lm = LanguageModel(network, codec, hidden_size, budget, cache_mb)
     for name, head in (heads or {}).items():
         lm.add_head(name, head)
     return lm
+
+
+def default_budget(device: torch.device) -> int:
+    """The distinct tokens in one pass."""
+    return _GPU_BUDGET if device.type == "cuda" else _CPU_BUDGET
 
 
 def _check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
@@ -147,7 +151,7 @@ def _quantization(precision: str, targets: Sequence[torch.device], pretrained: b
 
     if not pretrained:
         raise UsageError("quantize needs pretrained weights.")
-    import_extra("bitsandbytes", "quantize")
+    adapters.import_bitsandbytes()
     compute = getattr(torch, precision)
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute)
     if len(targets) == 1:
@@ -178,11 +182,11 @@ def _choose_trained(
 
 
 def _set_types(model: Any, precision: str) -> None:
-    """Trained weights and the vocabulary head are float32 in any precision."""
+    """Only frozen matrices may stay in 16 bits, and the vocabulary head is not among them."""
     head = model.get_output_embeddings()
     in_head = {id(parameter) for parameter in head.parameters()} if head is not None else set()
     for tensor in (*model.parameters(), *model.buffers()):
-        exact = precision == "float32" or tensor.requires_grad or id(tensor) in in_head
+        exact = precision == "float32" or tensor.requires_grad or tensor.dim() < 2 or id(tensor) in in_head
         if exact and tensor.dtype in (torch.float16, torch.bfloat16):
             tensor.data = tensor.data.float()
     for module in model.modules():

@@ -1,18 +1,22 @@
 """The one module that every pass goes through."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sayso.errors import UsageError
+from sayso.model.batching import cut
 from sayso.model.cache import Cache
-from sayso.model.layouts import Packed, Rows
+from sayso.model.packed import Packed
 from sayso.model.patches import patched
 from sayso.model.records import Ids
+from sayso.model.rows import Rows
 from sayso.model.runner import Runner
 from sayso.model.tree import Line, Tree
+
+_LONG = (-1,)  # in place of a source, it keeps such lines apart in trees and caches
 
 
 class Network(nn.Module):
@@ -21,21 +25,42 @@ class Network(nn.Module):
     A call runs each block at most once, and an encoder's blocks only where a source is not cached.
     """
 
-    def __init__(self, model: Any, precision: str, layout: str, recompute: bool) -> None:
+    def __init__(
+        self, model: Any, precision: str, layout: str, recompute: bool, stepwise: bool = False
+    ) -> None:
         super().__init__()
         self.model = model
         self.heads = nn.ModuleDict()
         self.runner = Runner(model, precision)
         self.anatomy = self.runner.anatomy
-        self.layout = Rows(self.runner) if layout == "rows" else Packed(self.runner)
+        self.layout = Rows(self.runner, stepwise) if layout == "rows" else Packed(self.runner)
         self.recompute = recompute
         self.start = None if self.anatomy.encoder is None else _decoder_start(self.anatomy.setting)
 
     def line(self, context: Ids, continuation: Ids) -> Line:
         """The sequence to feed, read from the position that predicts the continuation's first token."""
         if self.start is None:
-            return Line((), context + continuation, len(context) - 1)
+            kind = _LONG if self.is_long(context, continuation) else ()
+            return Line(kind, context + continuation, len(context) - 1)
         return Line(context, (self.start, *continuation), 0)
+
+    def is_long(self, context: Ids, continuation: Ids) -> bool:
+        """LongRoPE changes all positions once a sequence passes a length, so long and short share nothing."""
+        return len(context) + len(continuation) > self.anatomy.short_length
+
+    def passes(self, pairs: Sequence[tuple[Ids, Ids]], budget: int) -> list[list[int]]:
+        """The pairs of context and continuation that run together, by index."""
+        kinds: dict[bool, list[int]] = {}
+        for index, pair in enumerate(pairs):
+            kinds.setdefault(self.is_long(*pair), []).append(index)
+        return [
+            [members[index] for index in part]
+            for members in kinds.values()
+            for part in cut([(pairs[i][0], (pairs[i][1],)) for i in members], self.layout.name, budget)
+        ]
+
+    def head(self, name: str, hidden: Tensor) -> Tensor:
+        return per_row(self.heads[name](hidden), len(hidden), f"The head {name!r}")
 
     def forward(
         self,
@@ -49,6 +74,13 @@ class Network(nn.Module):
         hidden = self.layout.hidden(tree, cache, asked and torch.is_grad_enabled())
         with patched((module, "training", False) for module in self.heads.modules()):
             return read(hidden.to(self.runner.device, torch.float32))
+
+
+def per_row(result: Any, rows: int, maker: str) -> Tensor:
+    if not isinstance(result, Tensor) or result.shape[:1] != (rows,):
+        got = f"shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+        raise UsageError(f"{maker} must return a tensor with a row for each of {rows} inputs, not {got}.")
+    return result
 
 
 def _decoder_start(setting: Callable[[str], Any]) -> int:

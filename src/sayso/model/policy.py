@@ -155,6 +155,7 @@ class LanguageModel:
         *,
         end_tokens: Sequence[int] | None = None,
         min_new_tokens: int = 0,
+        heads: Iterable[str] = (),
     ) -> list[list[Generation]]:
         """`n` samples for each context, from the whole distribution unless told otherwise.
 
@@ -163,10 +164,21 @@ class LanguageModel:
             adjust: maps logits [N, V] and hidden states [N, H] to the logits to sample from.
             end_tokens: in place of those that the model declares; empty for none.
             min_new_tokens: no end token can be drawn before a sample has this many tokens.
+            heads: those to run wherever a token is predicted.
         """
         ends = self.end_tokens if end_tokens is None else self.codec.checked(end_tokens)
         strings = _names(stop or ())
-        sampling = Sampling(max_new_tokens, min_new_tokens, temperature, top_k, top_p, strings, ends, adjust)
+        sampling = Sampling(
+            max_new_tokens,
+            min_new_tokens,
+            temperature,
+            top_k,
+            top_p,
+            strings,
+            ends,
+            adjust,
+            self._request(heads=heads).heads,
+        )
         if n < 1:
             raise UsageError(f"n must be at least 1, not {n}.")
         if strings and self.tokenizer is None:
@@ -282,15 +294,20 @@ class LanguageModel:
         updating.take_gradients(touched)
         try:
             stats = self._backward(contexts, candidates, loss, stepped, **options)
-            norm = updating.gradient_norm(stepped)
+            norm = self._gradient_norm(stepped)
             updating.clip(stepped, norm, max_grad_norm)
             return stats | updating.step(optimizer, norm)
         finally:
             updating.take_gradients(touched)
 
+    def _gradient_norm(self, parameters: Sequence[Tensor]) -> float:
+        return updating.gradient_norm(parameters)
+
     def reference(self) -> "LanguageModel":
         """The policy as it is now, without heads. It never moves, and shares the weights that are frozen."""
-        network = Network(frozen_copy(self.model), self.precision, self.layout, recompute=False)
+        network = Network(
+            frozen_copy(self.model), self.precision, self.layout, False, self.network.layout.stepwise
+        )
         return LanguageModel(network, self.codec, self.hidden_size, self.token_budget, self.cache_mb)
 
 

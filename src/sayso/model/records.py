@@ -56,6 +56,7 @@ class Generation:
     logprobs: Tensor  # [T], under the distribution that was sampled
     reason: Reason
     context: Ids = field(default=(), repr=False)  # the ids that were continued, after any truncation
+    heads: dict[str, Tensor] = field(default_factory=dict)  # [T, ...], where each token was predicted
 
     @property
     def finished(self) -> bool:

@@ -1,6 +1,5 @@
-"""Calling a model in two steps: its layers on all tokens, then its vocabulary head on those that are read."""
+"""Calling a model in two steps: its layers on all tokens, then its vocabulary head where a token is read."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
@@ -10,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_outputs import BaseModelOutput
 
 from sayso.model.anatomy import Anatomy
+from sayso.model.cache import Cache
 from sayso.model.kernels import faster_kernels
-from sayso.model.patches import patched
+from sayso.model.patches import Patch, patched
 
 Setting = Callable[[], AbstractContextManager[Any]]
 
@@ -30,47 +29,48 @@ class Runner:
         self.model = model
         self.anatomy = Anatomy(model)
         self.precision = precision
-        self._modules = list(model.modules())
-        self._kernels = faster_kernels(self._modules)
-        self._embedding = self.anatomy.stacks[0].get_input_embeddings()
-        takes_cache = "use_cache" in inspect.signature(self.anatomy.base.forward).parameters
-        self._options = {"use_cache": False} if takes_cache else {}
+        self._kernels = faster_kernels(model.modules())
+        self._in_blocks = {module for block in self.anatomy.blocks for module in block.modules()}
+        self._outer_modules = [module for module in model.modules() if module not in self._in_blocks]
+        self._outer_kernels = [pair for pair in self._kernels if pair[0] not in self._in_blocks]
         self._output_type: Any = None
+        self._blank: Any = None
 
     @property
     def device(self) -> torch.device:
         """Where inputs go. A model that is offloaded to disk moves them itself."""
-        device = self._embedding.weight.device
+        device = self.anatomy.embedding.weight.device
         return torch.device("cpu") if device.type == "meta" else device
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def _prepared(self) -> AbstractContextManager[None]:
-        modes = [(module, "training", False) for module in self._modules if module.training]
-        # A forward that is already replaced belongs to a device map's hook.
-        kernels = [
-            (m, "forward", partial(kernel, m)) for m, kernel in self._kernels if "forward" not in vars(m)
-        ]
-        return patched([*modes, *kernels])
-
     @contextmanager
-    def _within(self, setting: Setting) -> Iterator[None]:
-        with self._prepared(), setting():
+    def _within(self, setting: Setting, cache: Cache | None) -> Iterator[None]:
+        with patched(_preparations(self.model.modules(), self._kernels, cache)), setting():
             yield
 
     @contextmanager
-    def running(self, setting: Setting, recompute: bool) -> Iterator[None]:
+    def running(self, setting: Setting, recompute: bool, cache: Cache | None) -> Iterator[None]:
         """The state in which layers run. With `recompute`, the backward pass runs each block again in it."""
-        again = partial(self._within, setting)
+        again = partial(self._within, setting, cache)
         blocks = self.anatomy.blocks if recompute else []
         patches = [(block, "forward", partial(_recomputed, block.forward, again)) for block in blocks]
-        lowered = self.precision == "bfloat16"
-        with again(), patched(patches), torch.autocast(self.device.type, torch.bfloat16, enabled=lowered):
+        lowered = torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16")
+        encoder = self.anatomy.encoder
+        watch = nullcontext() if encoder is None else encoder.register_forward_hook(self._note_encoding)
+        with watch, again(), patched(patches), lowered:
             yield
 
-    def decode(self, **inputs: Any) -> Tensor:
-        """The decoder's last hidden states, [rows, positions, hidden size]."""
+    def _note_encoding(self, module: Any, args: Any, output: Any) -> None:
+        self._blank = type(output)(last_hidden_state=torch.zeros_like(output[0][:1, :1]))
+
+    def blank_encoding(self) -> Any:
+        """An output like the encoder's, for a call that will not look at it."""
+        return self._blank
+
+    def decode(self, **inputs: Any) -> Any:
+        """The decoder's output, which starts with the last hidden states, [rows, positions, hidden size]."""
         outputs = []
 
         def stop(module: Any, args: Any, output: Any) -> None:
@@ -78,15 +78,9 @@ class Runner:
             raise _Decoded
 
         with self.anatomy.decoder.register_forward_hook(stop), suppress(_Decoded):
-            self.model(**inputs, **self._options, return_dict=True)
+            self.model(**{"use_cache": False, **inputs}, return_dict=True)
         self._output_type = type(outputs[0])
-        return outputs.pop()[0]
-
-    def blank_encoding(self) -> BaseModelOutput:
-        """An encoder's output for a call that will not look at it."""
-        weight = self._embedding.weight
-        config = self.anatomy.encoder.config
-        return BaseModelOutput(torch.zeros(1, 1, config.hidden_size, dtype=weight.dtype, device=self.device))
+        return outputs.pop()
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, hidden size] to [N, vocabulary], in float32.
@@ -95,15 +89,25 @@ class Runner:
         whatever scale, cap or bias its family puts around the vocabulary head.
         """
         base = self.anatomy.base
-        head = base.get_output_embeddings()
-        output = self._output_type(last_hidden_state=hidden[None].to(_float_type(head)))
+        output = self._output_type(
+            last_hidden_state=hidden[None].to(_float_type(base.get_output_embeddings()))
+        )
         ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
         inputs: dict[str, Any] = {"input_ids": ids}
         if self.anatomy.encoder is not None:
-            inputs = {"decoder_input_ids": ids, "encoder_outputs": self.blank_encoding()}
-        with self._prepared(), patched([(self.anatomy.decoder, "forward", lambda *_, **__: output)]):
-            logits = base(**inputs, **self._options, return_dict=True).logits
+            inputs = {"decoder_input_ids": ids, "encoder_outputs": self._blank}
+        patches = _preparations(self._outer_modules, self._outer_kernels, None)
+        patches.append((self.anatomy.decoder, "forward", lambda *_, **__: output))
+        with patched(patches), torch.autocast(self.device.type, enabled=False):
+            logits = base(**inputs, use_cache=False, return_dict=True).logits
         return logits.squeeze(0).to(hidden.device, torch.float32)
+
+
+def _preparations(modules: Any, kernels: list[tuple[Any, Any]], cache: Cache | None) -> list[Patch]:
+    patches: list[Patch] = [(module, "training", False) for module in modules if module.training]
+    # A forward that is already replaced belongs to a device map's hook.
+    free = ((module, kernel) for module, kernel in kernels if "forward" not in vars(module))
+    return patches + [(module, "forward", partial(kernel, module, cache)) for module, kernel in free]
 
 
 def _float_type(head: Any) -> torch.dtype:
@@ -117,5 +121,19 @@ def _recomputed(forward: Callable[..., Any], again: Setting, *args: Any, **kwarg
         *args,
         use_reentrant=False,
         preserve_rng_state=False,
-        context_fn=lambda: (nullcontext(), again()),
+        context_fn=lambda: (nullcontext(), _Reusable(again)),
     )
+
+
+class _Reusable:
+    """Enters a fresh context each time, since a graph that is retained can be recomputed more than once."""
+
+    def __init__(self, make: Setting) -> None:
+        self._make = make
+
+    def __enter__(self) -> None:
+        self._entered = self._make()
+        self._entered.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._entered.__exit__(*error)

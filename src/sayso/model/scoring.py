@@ -11,11 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sayso.errors import UsageError
-from sayso.model.batching import cut
 from sayso.model.cache import Cache
-from sayso.model.layouts import take
-from sayso.model.network import Network
+from sayso.model.kernels import take
+from sayso.model.network import Network, per_row
 from sayso.model.records import Encoded, Ids, Output
 from sayso.model.sampling import tempered
 from sayso.model.tiling import positions
@@ -54,7 +52,7 @@ def score_batch(
         return Output([], [], heads, {name: [] for name in reduced})
     # A context without candidates is still run, for its heads.
     pairs = [(context, candidate) for context, candidates in batch for candidate in candidates or [()]]
-    packs = cut([(context, (candidate,)) for context, candidate in pairs], network.layout.name, budget)
+    packs = network.passes(pairs, budget)
     results = []
     for members in packs:
         pack = Pack(network, [pairs[index] for index in members], request)
@@ -88,8 +86,8 @@ class Pack:
     def __init__(self, network: Network, pairs: Sequence[tuple[Ids, Ids]], request: Request) -> None:
         self.network = network
         self.request = request
-        # A candidate's last token predicts nothing, so only a token head needs it fed.
-        fed = slice(None if request.token_heads else -1)
+        # A candidate's last token predicts nothing, but a token head reads it, and it counts towards length.
+        fed = slice(None if request.token_heads or network.is_long(*pairs[0]) else -1)
         lines = [network.line(context, candidate[fed]) for context, candidate in pairs]
         self.tree = Tree(lines)
         counts = np.array([len(line.tokens) - line.first for line in lines])
@@ -110,13 +108,12 @@ class Pack:
         if self.request.heads:
             distinct, rows = np.unique(self.first_rows, return_inverse=True)
             states = take(hidden, distinct)
-            columns |= {("head", name): take(self._head(name, states), rows) for name in self.request.heads}
+            columns |= {
+                ("head", name): take(self.network.head(name, states), rows) for name in self.request.heads
+            }
         for name in self.request.token_heads:
-            columns["token_head", name] = take(self._head(name, hidden), self.tree.rows)
+            columns["token_head", name] = take(self.network.head(name, hidden), self.tree.rows)
         return columns
-
-    def _head(self, name: str, hidden: Tensor) -> Tensor:
-        return _per_row(self.network.heads[name](hidden), len(hidden), f"The head {name!r}")
 
     def _vocabulary(self, hidden: Tensor) -> Columns:
         """Everything that needs logits, a chunk of rows at a time."""
@@ -141,21 +138,12 @@ class Pack:
         rows = self.token_rows[tokens] - start
         columns = {_LOGPROBS: take(logprobs.flatten(), rows * logprobs.shape[1] + self.targets[tokens])}
         for name, reduce in self.request.reduce.items():
-            columns["reduced", name] = take(
-                _per_row(reduce(logprobs), len(hidden), f"reduce[{name!r}]"), rows
-            )
+            columns["reduced", name] = take(per_row(reduce(logprobs), len(hidden), f"reduce[{name!r}]"), rows)
         if self.other is not None:
             other = self.other[start : start + len(hidden)].to(logprobs.device)
             gaps = torch.where(logprobs.isneginf(), 0.0, logprobs - other)
             columns["reduced", "kl"] = take((logprobs.exp() * gaps).sum(-1), rows)
         return columns
-
-
-def _per_row(result: Any, rows: int, maker: str) -> Tensor:
-    if not isinstance(result, Tensor) or result.shape[:1] != (rows,):
-        got = f"shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
-        raise UsageError(f"{maker} must return a tensor with a row for each of {rows} inputs, not {got}.")
-    return result
 
 
 def _assemble(columns: Columns, batch: Sequence[Encoded], order: np.ndarray, lengths: np.ndarray) -> Output:

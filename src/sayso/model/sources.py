@@ -1,7 +1,9 @@
 """Reading models, adapters and tokenizers from the hub or a folder."""
 
 import json
+import logging
 import os
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,13 +11,14 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import utils as hub_utils
+from safetensors import SafetensorError
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from sayso.errors import UsageError
 
 Name = str | os.PathLike[str]
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "spiece.model")
 
 
@@ -24,16 +27,26 @@ def reading(what: str, name: Name) -> Iterator[None]:
     """Show no progress bars, and turn a failure into one message."""
     shown = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
+    loader = logging.getLogger("transformers.modeling_utils")
+    loader.addFilter(_is_news)
     try:
         yield
     except UsageError:
         raise
-    except (OSError, ValueError, hub_utils.HFValidationError) as error:
-        cause = str(error).strip().splitlines()[0]
+    except (OSError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        if "trust_remote_code" in str(error):
+            cause = "it comes with code of its own, which runs only with trust_remote_code=True."
         raise UsageError(f"Cannot load the {what} {os.fspath(name)!r}: {cause}") from error
     finally:
+        loader.removeFilter(_is_news)
         if shown:
             transformers_logging.enable_progress_bar()
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """flan-t5's config ties weights that differ. transformers rightly keeps both, and warns each time."""
+    return "we will NOT tie them" not in record.getMessage()
 
 
 def _find(name: str, file: str) -> str | None:
@@ -91,6 +104,11 @@ def read_model(
     with reading("model", name):
         if not pretrained:
             return _auto_class(config).from_config(config, **options).eval()
+        if not trust_remote_code and not any(_find(os.fspath(name), file) for file in _WEIGHT_FILES):
+            raise UsageError(
+                f"Cannot load the model {os.fspath(name)!r}: it has no model.safetensors. "
+                "Pickled weights (pytorch_model.bin) are read only with trust_remote_code=True."
+            )
         return _auto_class(config).from_pretrained(name, **options)
 
 

@@ -20,7 +20,7 @@ class Codec:
         self.truncate = truncate
         self.window = anatomy.window
         self.causal = anatomy.encoder is None
-        self.vocabulary_size = anatomy.vocabulary_size
+        self._anatomy = anatomy
         self.end_tokens = _end_tokens(anatomy, tokenizer)
         before, after = _added_tokens(tokenizer) if special_tokens and tokenizer is not None else ((), ())
         self.before: Ids = before
@@ -29,6 +29,10 @@ class Codec:
         if self.bos is None:
             self.bos = anatomy.setting("bos_token_id")
         self._tokenise = lru_cache(_REMEMBERED_TEXTS)(self._tokenise_afresh)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self._anatomy.vocabulary_size
 
     def encode_batch(
         self, contexts: Sequence[Text], candidates: Candidates, add_eos: bool = False

@@ -13,7 +13,7 @@ from sayso.model.records import Ids
 class Line(NamedTuple):
     """One sequence that the decoder is fed."""
 
-    source: Ids  # the encoder's input; empty for a causal model
+    source: Ids  # the encoder's input; lines share tokens only if they share this
     tokens: Ids
     first: int  # hidden states are read from this position on
 

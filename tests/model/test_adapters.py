@@ -1,0 +1,121 @@
+import families
+import oracle
+import peft
+import pytest
+import tiny
+import torch
+
+from sayso import UsageError
+from sayso.model import Lora, ValueHead, load
+
+BATCH = [[1, 2, 3, 4], [1, 2, 9]], [[[5, 6], [7]], [[0, 8]]]
+
+
+def loss(out, indices):
+    return sum(own.sum() for own in (*out.scores, *out.heads.values())), len(indices)
+
+
+def train(lm, steps=2):
+    """Gives the names of the weights that moved."""
+    before = {name: parameter.detach().clone() for name, parameter in lm.named_parameters()}
+    optimizer = lm.optimizer(lr=0.02)
+    for _ in range(steps):
+        lm.update(*BATCH, loss, optimizer)
+    return {name for name, parameter in lm.named_parameters() if not torch.equal(parameter, before[name])}
+
+
+def test_lora_trains_its_adapter_alone_and_stays_exact_with_dropout(build):
+    lm = build(lora=Lora(rank=2, dropout=0.5))
+    moved = train(lm)
+    assert moved == {name for name, _ in lm.named_parameters() if "lora_" in name} != set()
+    lm.model.train()
+    oracle.assert_exact(lm, *BATCH)
+
+
+def test_loras_settings_reach_the_adapter(tok):
+    lm = load(tiny.gpt2(tok), lora={"rank": 3, "alpha": 6, "dropout": 0.25, "targets": ["c_attn"]})
+    layer = lm.model.transformer.h[0].attn.c_attn
+    assert (layer.r["default"], layer.scaling["default"], layer.lora_dropout["default"].p) == (3, 2, 0.25)
+    assert all("c_attn" in name for name in train(lm))
+
+
+@pytest.mark.parametrize("family", ["llama", "mamba", "mixtral", "bart"])
+def test_default_lora_suits_other_families(family):
+    lm = load(families.build(family), precision="float32", lora={})
+    assert train(lm)
+    oracle.assert_exact(lm, *BATCH)
+
+
+@pytest.mark.parametrize(
+    ("options", "parts"),
+    [
+        ({"train_blocks": 1}, ("h.1.", "ln_f", "heads.")),
+        ({"train_blocks": 0}, ("heads.",)),
+        ({"freeze_embeddings": True}, (".h.", "ln_f", "heads.")),
+        (
+            {"train_blocks": 1, "lora": {}},
+            (
+                "h.1.attn.c_attn.lora",
+                "h.1.attn.c_proj.lora",
+                "h.1.mlp.c_fc.lora",
+                "h.1.mlp.c_proj.lora",
+                "heads.",
+            ),
+        ),
+    ],
+)
+def test_only_the_chosen_weights_move(tok, options, parts):
+    lm = load(tiny.gpt2(tok), precision="float32", heads={"value": ValueHead(32)}, **options)
+    assert train(lm) == {name for name, _ in lm.named_parameters() if any(part in name for part in parts)}
+
+
+@pytest.mark.parametrize("options", [{}, {"lora": {}}, {"train_blocks": 1}])
+def test_the_reference_never_moves_and_shares_what_is_frozen(build, options):
+    lm = build(heads={"value": ValueHead(32)}, **options)
+    start, reference = oracle.scores(lm.model, *BATCH), lm.reference()
+    train(lm)
+    oracle.assert_same_scores(reference.score(*BATCH), start)
+    assert not torch.allclose(lm.score(*BATCH)[0], start[0], atol=0.01)
+    assert (len(reference.heads), reference.layout) == (0, lm.layout)
+    for ours, theirs in zip(lm.model.parameters(), reference.parameters(), strict=True):
+        assert (ours.data_ptr() == theirs.data_ptr(), theirs.requires_grad) == (not ours.requires_grad, False)
+
+
+@pytest.mark.parametrize(("vocabulary", "trained"), [(64, True), (500_000, False)])
+def test_auto_freezes_only_large_embeddings(vocabulary, trained):
+    model = families.build("gpt2", vocab_size=vocabulary)
+    load(model, freeze_embeddings="auto")
+    assert model.lm_head.weight.requires_grad == trained
+
+
+def test_a_saved_adapter_continues_and_is_its_own_reference(gpt2_folder, tmp_path):
+    first = load(gpt2_folder, precision="float32", lora={})
+    train(first)
+    first.model.save_pretrained(tmp_path)
+    trained = oracle.scores(first.model, *BATCH)
+    for source, options in [(gpt2_folder, {"adapter": tmp_path}), (tmp_path, {}), (first.model, {})]:
+        lm = load(source, precision="float32", **options)
+        reference = lm.reference()
+        oracle.assert_same_scores(lm.score(*BATCH), trained)
+        assert {"lora_" in name for name in train(lm)} == {True}
+        oracle.assert_same_scores(reference.score(*BATCH), trained)
+    with pytest.raises(UsageError, match="one adapter"):
+        load(tmp_path, lora={})
+
+
+def test_prompt_tuning_is_exact(tok):
+    settings = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    lm = load(peft.get_peft_model(tiny.gpt2(tok), settings), precision="float32")
+    oracle.assert_exact(lm, *BATCH)
+
+
+def test_qlora_trains_on_four_bit_weights(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    families.build("llama", hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained(tmp_path)
+    lm = load(tmp_path, precision="float32", device="cpu", quantize="nf4", lora={})
+    start, reference = lm.score(*BATCH), lm.reference()
+    assert lm.layout == "tree"
+    assert any(parameter.dtype == torch.uint8 for parameter in lm.parameters())
+    assert {"lora_" in name for name in train(lm)} == {True}
+    oracle.assert_exact(lm, *BATCH)
+    oracle.assert_same_scores(reference.score(*BATCH), start)
