@@ -17,7 +17,6 @@ from sayso.distributed.state import gradient_norm
 from sayso.errors import UsageError
 from sayso.model import Generation, LanguageModel, Loss, Output, updating
 from sayso.model.network import Network
-from sayso.model.patches import patched
 
 
 class Sharded(Replica):
@@ -51,7 +50,7 @@ class Sharded(Replica):
         named = self.model.named_parameters()
         shards = {name: p.detach().clone() if p.requires_grad else p for name, p in named}
         blank = hollow(self.blank).requires_grad_(False).eval()
-        network = Network(hollow(blank), self.precision, self.layout, recompute=False)
+        network = Network(hollow(blank), self.precision, self.layout, False, self.network.layout.stepwise)
         self.sharding.adopt(network, shards)
         lm = LanguageModel(network, self.codec, self.hidden_size, self.token_budget, self.cache_mb)
         return type(self)(lm, self.sharding, blank)
@@ -64,7 +63,7 @@ class Sharded(Replica):
     ) -> dict[str, float]:
         follow_shards(optimizer)
         # An optimiser's kernels then take shards and whole heads in one list.
-        with implicit_replication(), patched([(updating, "gradient_norm", self._gradient_norm)]):
+        with implicit_replication():
             return super().update(contexts, candidates, loss, optimizer, **options)
 
     def _accumulate(self, loss: Loss, sums: updating.Sums) -> None:

@@ -96,11 +96,11 @@ def _load_once(
     target, *more = devices.resolve(device)
     if more or options.get("quantize") or target.type == "mps":
         raise UsageError("Sharding needs one CPU or CUDA device for each worker, and no quantisation.")
-    if target.type == "cuda" and options.get("token_budget") is None:
-        options["token_budget"] = loading._GPU_BUDGET
+    if options.get("token_budget") is None:
+        options["token_budget"] = loading.default_budget(target)
     if team.leads:
         lm = load(model, device="cpu", precision=devices.choose_precision(precision, [target]), **options)
-        plan = (lm.precision, lm.layout, lm.network.recompute)
+        plan = (lm.precision, lm.layout, lm.network.recompute, lm.network.layout.stepwise)
         team.broadcast(
             pack((hollow(lm.model), lm.tokenizer, plan, lm.hidden_size, lm.token_budget, lm.cache_mb))
         )

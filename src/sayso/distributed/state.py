@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sayso.distributed.shared_memory import shared_table
 from sayso.distributed.team import Team
 
 BUCKET = 2**23  # numbers in one exchange: few round trips, and a bounded copy
@@ -62,10 +63,15 @@ def sum_gradients(parameters: Iterable[Tensor], team: Team) -> None:
     has_gradient = zip(*team.gather([parameter.grad is not None for parameter in whole]), strict=True)
     gradients = []
     for parameter in itertools.compress(whole, map(any, has_gradient)):
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
+        parameter.grad = (
+            torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        ).contiguous()
         gradients.append(parameter.grad)
-    _exchange(gradients, team, dist.all_reduce)
+    plain = all(gradient.is_cpu and gradient.dtype == torch.float32 for gradient in gradients)
+    if plain and (table := shared_table(team)):
+        table.sum(gradients)
+    else:
+        _exchange(gradients, team, dist.all_reduce)
 
 
 def gradient_norm(parameters: Iterable[Tensor], team: Team) -> float:
