@@ -201,3 +201,13 @@ def test_an_unknown_key_is_refused(build, name):
 def test_a_bare_model_is_refused(tok):
     with pytest.raises(UsageError, match="model must be a model with a value head"):
         trl.PPOTrainer(trl.PPOConfig(), tiny.gpt2(tok), None, tok)
+
+
+@pytest.mark.parametrize("on", [False, True])
+def test_unused_columns_and_the_device_cache_are_dropped_on_request(build, batch, monkeypatch, on):
+    monkeypatch.setattr(torch.cuda, "empty_cache", empty_cache := MagicMock())
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"query": list("abcde"), "note": list("vwxyz")})
+    trainer = build(remove_unused_columns=on, optimize_device_cache=on, given={"dataset": rows})
+    trainer.step(*batch)
+    assert empty_cache.called == on
+    assert [list(each) for each in trainer.dataloader] == [["query"] if on else ["query", "note"]] * 2

@@ -100,3 +100,14 @@ def test_a_checkpoint_in_trlxs_layout_loads(configure, tmp_path, method):
     config = configure(method, train__resume_from_checkpoint=str(tmp_path / "old"), **still)
     for loaded in (by_path, trlx.train(**DATA[method], config=config)):
         assert_close(loaded.model.state_dict(), old)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("adam", "Adam"), ("adamw_8bit_bnb", "AdamW8bit")])
+def test_other_optimisers_resume(configure, tmp_path, name, kind):
+    if name.endswith("bnb"):
+        pytest.importorskip("bitsandbytes")
+    config = configure("sft", optimizer__name=name, train__checkpoint_interval=1)
+    unbroken = trlx.train(**DATA["sft"], config=config)
+    config.train.resume_from_checkpoint = str(tmp_path / "ckpts" / "checkpoint_1")
+    assert type(unbroken.opt).__name__ == kind
+    assert_close(trlx.train(**DATA["sft"], config=config).model.state_dict(), unbroken.model.state_dict())

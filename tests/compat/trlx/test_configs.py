@@ -77,7 +77,7 @@ def test_what_is_not_supported_is_refused_by_name(configure, key, value, named):
 def test_a_misspelt_attribute_is_refused(configure):
     config = configure("sft")
     config.train.batchsize = 2
-    with pytest.raises(UsageError, match="'batchsize'. Did you mean 'batch_size'"):
+    with pytest.raises(UsageError, match=r"'batchsize'\. Did you mean 'batch_size'"):
         trlx.train(samples=["a b"], config=config)
 
 

@@ -183,3 +183,32 @@ def test_wandb_is_used_where_it_starts(run, fake_wandb, logged_in):
     assert trainer.progress.step == 2
     assert {"name": "first", "project": "mine"}.items() <= fake_wandb.init.call_args.kwargs.items()
     assert fake_wandb.init.return_value.log.called == logged_in
+
+
+def test_trlxs_keys_reach_tensorboard(run, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run(train__tracker="tensorboard", train__logging_dir=str(tmp_path / "logs"))
+    groups = {
+        "": "learning_rate_group_0 ratio padding_percentage kl_ctl_value reward/mean",
+        "time/": "forward backward generate",
+        "losses/": "total_loss policy_loss value_loss",
+        "policy/": "approx_kl clipfrac sqrt_kl kl_per_token",
+        "values/": "mean min max std clipfrac values_error",
+        "old_values/": "mean min max std",
+        "returns/": "mean min max std",
+        "rollout_scores/": "mean std running_mean running_std",
+    }
+    found = EventAccumulator(str(tmp_path / "logs" / "trlx")).Reload().Tags()["scalars"]
+    assert set(found) == {prefix + name for prefix, names in groups.items() for name in names.split()}
+
+
+def test_each_loss_setting_and_the_seed_change_the_result(run):
+    def weights(**changes):
+        return parameters_to_vector(run(**changes)[0].model.parameters())
+
+    plain = weights()
+    assert torch.equal(weights(), plain)
+    for name in ("gamma", "lam", "cliprange", "cliprange_value", "vf_coef"):
+        assert not torch.equal(weights(**{f"method__{name}": 1e-3}), plain), name
+    assert not torch.equal(weights(train__seed=1), plain)

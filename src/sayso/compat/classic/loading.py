@@ -17,7 +17,7 @@ from transformers.utils import cached_file
 
 from sayso.errors import UsageError
 from sayso.importing import import_extra
-from sayso.model.sources import adapter_base, reading
+from sayso.model.sources import reading
 
 HEADS_FILE = "heads.safetensors"
 TRLX_PREFIX = "base_model."
@@ -108,17 +108,16 @@ def load_model(source: Any, auto_class: Any, options: Mapping[str, Any], is_trai
         return auto_class.from_config(source, **options).eval()
     source = os.fspath(source)
     with reading("model", source):
-        if _is_adapter(source, options):
-            base = load_model(adapter_base(source), auto_class, options, is_trainable)
+        if adapter := _find(source, "adapter_config.json", options):
+            base_name = json.loads(Path(adapter).read_bytes()).get("base_model_name_or_path")
+            if not base_name:
+                raise UsageError(f"{adapter} names no base model. Set its base_model_name_or_path.")
+            base = load_model(base_name, auto_class, options, is_trainable)
             return peft.PeftModel.from_pretrained(base, source, is_trainable=is_trainable)
         try:
             return _whole_model(source, auto_class, options)
         except TypeError as error:  # transformers hands what it does not know to the model's constructor
             raise UsageError(f"Cannot load the model {source!r}: {error}") from error
-
-
-def _is_adapter(source: str, options: Mapping[str, Any]) -> bool:
-    return bool(_find(source, "adapter_config.json", options))
 
 
 def _whole_model(source: str, auto_class: Any, options: dict[str, Any]) -> Any:

@@ -116,8 +116,8 @@ class PPOConfig:
             self.mini_batch_size = _Unset(128 if fits else 1)
         if self.batch_size % self.backward_batch_size:
             raise UsageError(
-                f"batch_size ({self.batch_size}) must be a multiple of mini_batch_size "
-                f"({self.mini_batch_size}) × gradient_accumulation_steps ({self.gradient_accumulation_steps})."
+                f"batch_size ({self.batch_size}) must be a multiple of mini_batch_size × "
+                f"gradient_accumulation_steps ({self.mini_batch_size} × {self.gradient_accumulation_steps})."
             )
 
     @property

@@ -56,17 +56,21 @@ class PPOTrainer:
         self.ref_model = None if self.is_peft_model else ref_model
         if num_shared_layers is not None and ref_model is None and not self.is_peft_model:
             freeze_before(model, num_shared_layers)
+        # Sharded apart from the policy, a reference would stop sharing its storage.
+        apart = self.ref_model if self.ref_model and not _is_twin(self.ref_model, model) else None
         self._engine = engine = Engine(
             model,
             tokenizer,
             self.accelerator,
             heads={"value": model.v_head},
-            reference=self.ref_model.body if self.ref_model else None,
+            reference=apart and apart.body,
             gradient_checkpointing=config.gradient_checkpointing,
         )
-        if self.ref_model is None:
+        if apart is None:
             engine.take_reference()
-            self.ref_model = None if self.is_peft_model else _wrapped_like(model, engine.reference.model)
+            if not self.is_peft_model:
+                self.ref_model = self.ref_model or _wrapped_like(model, engine.reference.model)
+                self.ref_model.pretrained_model = engine.reference.model
         self.current_device = engine.lm.device
         self.optimizer = engine.adopt(
             optimizer or engine.optimizer(torch.optim.Adam, lr=config.learning_rate)
@@ -237,6 +241,12 @@ def _report_unused(model: Any, ref_model: Any, num_shared_layers: int | None, co
         log.warning("num_shared_layers has no effect beside ref_model or a PEFT policy.")
     if collator is not None:
         log.warning("training_data_collator has no effect: training pads nothing.")
+
+
+def _is_twin(reference: PreTrainedModelWrapper, model: PreTrainedModelWrapper) -> bool:
+    """Whether it shares weights with the model, and still equals it in the others."""
+    pairs = list(zip(reference.body.parameters(), model.body.parameters(), strict=False))
+    return any(a is b for a, b in pairs) and all(a is b or torch.equal(a, b) for a, b in pairs)
 
 
 def _wrapped_like(model: PreTrainedModelWrapper, body: Any) -> PreTrainedModelWrapper:

@@ -1,0 +1,52 @@
+"""The stand-ins that `sayso launch --as` installs, and the example programs under them."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import transformers
+
+from sayso.compat.run import run, stand_in
+from sayso.errors import UsageError
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(params=["trl", "trlx"])
+def name(request):
+    stand_in(request.param)
+    yield request.param
+    for module in [module for module in sys.modules if module.partition(".")[0] == request.param]:
+        del sys.modules[module]
+
+
+def test_the_example_trains_and_saves(name, gpt2_folder, tmp_path, monkeypatch):
+    tok = tiny.tokenizer()
+    config = tiny.gpt2(tok, id2label={0: "NEGATIVE", 1: "POSITIVE"}).config
+    judge = tiny.save(tmp_path / "judge", transformers.GPT2ForSequenceClassification(config), tok)
+    monkeypatch.setattr(
+        sys, "argv", ["", f"--model={gpt2_folder}", f"--judge={judge}", "--steps=1", f"--output={tmp_path}"]
+    )
+
+    runpy.run_path(str(EXAMPLES / f"{name}_ppo.py"))
+
+    folders = (tmp_path if name == "trl" else tmp_path / "hf_model", gpt2_folder)
+    trained, initial = (transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in folders)
+    assert not trained.transformer.ln_f.weight.equal(initial.transformer.ln_f.weight)
+
+
+def test_a_submodule_is_ours_once_and_a_missing_one_is_named(name):
+    submodule = {"trl": "core", "trlx": "models.modeling_ilql"}[name]
+    assert sys.modules[f"{name}.{submodule}"] is sys.modules[f"sayso.compat.{name}.{submodule}"]
+    with pytest.raises(ModuleNotFoundError, match=f"{name}.extras"):
+        __import__(f"{name}.extras")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [(["verl", "a.py"], "trl and trlx"), (["trl", "a.py"], "a.py")]
+)
+def test_a_bad_command_is_refused(arguments, message):
+    with pytest.raises(UsageError, match=message):
+        run(arguments)
