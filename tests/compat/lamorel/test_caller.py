@@ -81,6 +81,12 @@ class Rank(BaseModuleFunction):
         return torch.full((len(tokenized_contexts),), dist.get_rank())
 
 
+class OwnValue(Value):
+    def initialize(self):
+        torch.manual_seed(dist.get_rank())
+        super().initialize()
+
+
 def assert_all_have(results, expected):
     for result in results:
         assert torch.equal(result["weights"], results[0]["weights"])
@@ -92,7 +98,7 @@ def four(t5_folder):
     """What one RL process learns from four LLM processes."""
 
     def script():
-        heads = {"rank": Rank(), "value": Value()}
+        heads = {"rank": Rank(), "value": OwnValue()}
         caller = Caller(config_v2(t5_folder, llm=4, pre_encode_inputs=True), Learner(), heads)
         seen = {
             "two": caller.score(CONTEXTS[:2], CANDIDATES[:2], ["rank"]),
@@ -104,11 +110,13 @@ def four(t5_folder):
             "command": caller.update([None] * 4, [[None]] * 4),
             "flat": error_of(caller.score, CONTEXTS[:2], ["left", "right"]),
             "head": error_of(caller.custom_module_fns, ["rank"], BATCH, act="raise"),
-            "updater": error_of(caller.update, BATCH, ACTIONS, weights=WEIGHTS, fail=3),
-            "unequal": error_of(caller.update, BATCH, ACTIONS, weights=WEIGHTS, passes="each"),
             "spare": caller.update(BATCH[:2], ACTIONS[:2], weights=WEIGHTS),
             "uneven": caller.update(np.array(BATCH), np.array(ACTIONS), weights=WEIGHTS),
             "local": caller.update(BATCH, ACTIONS, weights=WEIGHTS, passes="local"),
+            "updater": error_of(caller.update, BATCH, ACTIONS, weights=WEIGHTS, fail=3),
+            "unequal": error_of(caller.update, BATCH, ACTIONS, weights=WEIGHTS, passes="each"),
+            "again": caller.update(BATCH, ACTIONS, weights=WEIGHTS),
+            "after errors": caller.update([None] * 4, None),
         }
         caller.close()
         caller.close()
@@ -145,10 +153,11 @@ def test_empty_calls_and_commands(four):
     assert [result["contexts"] for result in four["command"]] == [[None]] * 4
 
 
-def test_an_error_reaches_the_caller_as_itself_and_the_run_goes_on(four):
+def test_an_error_reaches_the_caller_as_itself_and_the_run_goes_on(four, t5_folder):
     assert type(four["head"]) is ZeroDivisionError
     assert "in forward" in four["head"].__notes__[0]
     assert "rank 2 raised ZeroDivisionError: the head's own fault" in four["head"].__notes__[0]
+    assert_all_have(four["after errors"], trained(t5_folder, [[0, 1]] + [[0, 1, 2, 3, 4]] * 3))
     assert type(four["updater"]) is KeyError
     assert "rank 3 raised" in four["updater"].__notes__[0]
     for name, message in [

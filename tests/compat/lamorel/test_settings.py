@@ -192,11 +192,24 @@ def build(monkeypatch):
 
     def built(config):
         groups = Groups(None, "llm", Team.alone(), [0, 1])
-        return building.build_wrapper(
-            read_settings(config), config, groups, Plugins(None, {"spy": Spy()}, None)
-        )[0]
+        return building.build_wrapper(read_settings(config), groups, Plugins(None, {"spy": Spy()}, None))[0]
 
     return built
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("distilbert/distilgpt2", {" Paris": -5.891, " Paris!": -12.578}),
+        ("google/flan-t5-small", {" Paris": -6.102}),
+    ],
+)
+def test_real_models_give_the_known_scores_beside_a_longer_context(build, name, expected):
+    wrapper = build(config_v2(name, pre_encode_inputs=True))
+    contexts = ["The capital of France is", "This context is a good deal longer than the other one is"]
+    for keys in (["__score"], ["__score", "spy"]):
+        scores = wrapper(keys, contexts, [list(expected), [" no"]])[0]["__score"]
+        assert scores.tolist() == pytest.approx(list(expected.values()), abs=1e-3)
 
 
 def test_random_weights_follow_the_seed_and_have_no_dropout(build, gpt2_folder):

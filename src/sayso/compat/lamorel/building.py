@@ -23,9 +23,7 @@ from sayso.model import devices, sources
 Model = ModelV2 | ModelV3
 
 
-def build_wrapper(
-    settings: Settings, config: Any, groups: Groups, plugins: Plugins
-) -> tuple[Wrapper, nn.Module]:
+def build_wrapper(settings: Settings, groups: Groups, plugins: Plugins) -> tuple[Wrapper, nn.Module]:
     """The wrapper, and what the initializer has made of it."""
     assert groups.model is not None
     chosen = settings.llm_args if isinstance(settings, SettingsV2) else settings.llm_configs[groups.model]
@@ -41,7 +39,7 @@ def build_wrapper(
     if isinstance(chosen, ModelV2):
         attributes = {"llm_config": wrapper._LLM_model.config}
     else:
-        attributes = _named_attributes(config, groups.model, wrapper)
+        attributes = _named_attributes(groups.model, wrapper)
         for plugin in (plugins.updater, plugins.initializer):
             if plugin is not None:
                 vars(plugin).update(attributes)
@@ -54,11 +52,10 @@ def build_wrapper(
     return module if isinstance(module, Wrapper) else wrapper, module
 
 
-def _named_attributes(config: Any, name: str, wrapper: Wrapper) -> dict[str, Any]:
-    entry = OmegaConf.to_container(OmegaConf.create(config).llm_configs[name], resolve=True)
-    assert isinstance(entry, dict)
+def _named_attributes(name: str, wrapper: Wrapper) -> dict[str, Any]:
+    entry = wrapper.settings.model_dump() | {"pad_token": wrapper.pad_token}
     return {
-        "llm_config": OmegaConf.create({**entry, "pad_token": wrapper.pad_token}),
+        "llm_config": OmegaConf.create(entry, flags={"allow_objects": True, "struct": True}),
         "model_config": wrapper._LLM_model.config,
         "current_process_config": {"llm": name, "process_index": dist.get_rank()},
     }

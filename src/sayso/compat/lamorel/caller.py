@@ -39,7 +39,7 @@ class Caller:
         if groups.model is not None:
             from sayso.compat.lamorel.server import serve  # an RL process needs no transformers
 
-            serve(settings, config, groups, self._plugins[groups.model])
+            serve(settings, groups, self._plugins[groups.model])
             raise SystemExit(0)
         self._v3 = isinstance(settings, SettingsV3)
         self._timeout = settings.timeout

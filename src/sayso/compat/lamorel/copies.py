@@ -27,6 +27,7 @@ class Synchronised(nn.Module):
         self._syncs = True
         self._queued = False
         self._fault: Exception | None = None
+        self._has_failed = False
         self._make_equal()
 
     def __getattr__(self, name: str) -> Any:
@@ -71,7 +72,9 @@ class Synchronised(nn.Module):
     def _finish(self, state: str) -> Exception | None:
         self._weight = None
         fault = self._fault or self._meet(state)
-        if fault:  # the script may catch the error and go on
+        # A script may catch the error and go on, with optimisers that have taken different steps.
+        self._has_failed |= fault is not None
+        if self._has_failed:
             self._make_equal()
         return fault
 

@@ -33,7 +33,7 @@ def main() -> None:
 
 def _start_hydra() -> None:
     hydra = import_extra("hydra", "lamorel")
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=_USAGE)
+    parser = argparse.ArgumentParser(allow_abbrev=False, usage=_USAGE)
     parser.add_argument("--config-path", "-cp")
     parser.add_argument("--config-name", "-cn")
     given, rest = parser.parse_known_args()

@@ -43,13 +43,13 @@ class Calls:
         self.anatomy = policy.network.anatomy
         self.takes = inspect.signature(self.anatomy.base.forward).parameters
 
-    def run(self, module: Any, patches: Sequence[Patch] = (), **inputs: Any) -> Any:
+    def run(self, module: Any, patches: Sequence[Patch] = (), past: Any = None, **inputs: Any) -> Any:
+        if past is not None:  # transformers is renaming the argument
+            inputs["cache" if "cache" in self.takes else "past_key_values"] = past
         # A block that ran again would append to its cache again.
-        cached = "past_key_values" in inputs
-        recompute = self.anatomy.wants_checkpointing and torch.is_grad_enabled() and not cached
-        caching = {"use_cache": cached} if "use_cache" in self.takes else {}
+        recompute = self.anatomy.wants_checkpointing and torch.is_grad_enabled() and past is None
         with self.runner.running(partial(patched, patches), recompute, None):
-            return module(**inputs, **caching, return_dict=True)
+            return module(**inputs, use_cache=past is not None, return_dict=True)
 
     def causal(self, ids: Tensor, mask: Tensor, **inputs: Any) -> Any:
         if "position_ids" in self.takes:  # padding must not count as distance
@@ -130,14 +130,14 @@ def _last(outputs: Any, positions: int) -> Any:
 def _encode_prefixes(calls: Calls, contexts: list[Padded]) -> list[Tensor]:
     past = DynamicCache()
     one_logit = {"logits_to_keep": 1} if "logits_to_keep" in calls.takes else {}
-    calls.causal(*tensors(contexts, calls.device), past_key_values=past, **one_logit)
+    calls.causal(*tensors(contexts, calls.device), past=past, **one_logit)
     return [tensor for layer in past.layers for tensor in (layer.keys, layer.values)]
 
 
 def _causal_from_cache(calls: Calls, encoded: Encodings, minibatch: Minibatch) -> Passed:
     ids, mask = tensors(minibatch.lines, calls.device)
     rest, flat = ids[:, minibatch.firsts[0] :].contiguous(), encoded.stacked(minibatch)
-    outputs = calls.causal(rest, mask, past_key_values=Past.of(flat), output_hidden_states=True)
+    outputs = calls.causal(rest, mask, past=Past.of(flat), output_hidden_states=True)
     return outputs, {"input_ids": rest, "attention_mask": mask, "past_key_values": Past.of(flat)}
 
 

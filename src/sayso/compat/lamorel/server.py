@@ -21,11 +21,11 @@ from sayso.distributed.failure import broke_exchange
 Update = dict[str, Any]  # the arguments of perform_update
 
 
-def serve(settings: Settings, config: Any, groups: Groups, plugins: Plugins) -> None:
+def serve(settings: Settings, groups: Groups, plugins: Plugins) -> None:
     assert groups.model is not None
     count, ranks = settings.distributed_setup_args.n_rl_processes, model_ranks(settings)[groups.model]
     clients = [client for client in range(count) if dist.get_rank() in servers_of(client, count, ranks)]
-    wrapper, module = build_wrapper(settings, config, groups, plugins)
+    wrapper, module = build_wrapper(settings, groups, plugins)
     synchronised = Synchronised(module, groups.copies)
     if plugins.updater is not None:
         plugins.updater.set_llm_module(synchronised)
