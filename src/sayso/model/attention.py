@@ -130,6 +130,22 @@ def _attend(
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
     if fused:
         return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=groups > 1)
+    if not query.is_cpu:
+        return _unfused(query, key, value, mask, scale, cap, sinks)
+    # In bfloat16, a CPU would compile a kernel for each tile's shape.
+    with torch.autocast("cpu", enabled=False):
+        return _unfused(query.float(), key.float(), value.float(), mask, scale, cap, sinks).to(value.dtype)
+
+
+def _unfused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
     scores = (query if scale == 1 else query * scale) @ key.transpose(2, 3)
     if cap is not None:
         scores = torch.tanh(scores / cap) * cap

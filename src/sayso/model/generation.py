@@ -144,7 +144,7 @@ class Writer:
             return "stop"
         if len(sample.tokens) == self.sampling.max_new_tokens:
             return "length"
-        length = len(sample.tokens) + self.codec.causal * len(sample.context)
+        length = len(sample.tokens) + (len(sample.context) if self.codec.causal else 1)
         return "window" if length == self.codec.window else None
 
     def _text(self, tokens: Ids, spaces: str) -> str:

@@ -1,5 +1,6 @@
 """Faster ways to compute some layers, which give the same numbers up to rounding."""
 
+import os
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
@@ -15,6 +16,11 @@ from sayso.model.cache import Cache
 Kernel = Callable[[Any, Cache | None, Tensor], Tensor]
 _LARGE_WEIGHT = 2**17
 _MANY_ROWS = 4
+
+# oneDNN compiles a kernel for each shape, and it and torch each keep 1,024 of them, at about a megabyte
+# apiece. Every pack has a new length, so memory would climb for hundreds of steps.
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, "96")
 
 
 def take(values: Tensor, index: np.ndarray) -> Tensor:

@@ -51,6 +51,7 @@ def load(
     _check_choice("truncate", truncate, (None, "left", "right"))
     _check_choice("layout", layout, (None, "tree", "shared_encoder", "rows"))
     _check_choice("freeze_embeddings", freeze_embeddings, (True, False, "auto"))
+    _check_choice("freeze_embeddings", freeze_embeddings, (False, True, "auto"))
     _check_choice("quantize", quantize, (None, "nf4"))
     if (token_budget is not None and token_budget < 1) or cache_mb < 0:
         raise UsageError(
@@ -60,6 +61,7 @@ def load(
     named = isinstance(model, str | os.PathLike)
     if not named:
         _check_object(model, quantize, pretrained)
+        model = getattr(model, "_orig_mod", model)  # torch.compile would trace anew for every pack
     elif base := sources.adapter_base(model):
         if adapter is not None:
             raise UsageError(f"{os.fspath(model)!r} is an adapter already, so adapter cannot be given too.")

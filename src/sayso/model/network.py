@@ -48,6 +48,10 @@ class Network(nn.Module):
         """LongRoPE changes all positions once a sequence passes a length, so long and short share nothing."""
         return len(context) + len(continuation) > self.anatomy.short_length
 
+    def fed(self, context: Ids, candidate: Ids, whole: bool) -> Ids:
+        """A candidate's last token predicts nothing. It is fed only if it is read, or its length matters."""
+        return candidate if whole or self.is_long(context, candidate) else candidate[:-1]
+
     def passes(self, pairs: Sequence[tuple[Ids, Ids]], budget: int) -> list[list[int]]:
         """The pairs of context and continuation that run together, by index."""
         kinds: dict[bool, list[int]] = {}

@@ -17,7 +17,7 @@ from sayso.model.network import Network, per_row
 from sayso.model.records import Encoded, Ids, Output
 from sayso.model.sampling import tempered
 from sayso.model.tiling import positions
-from sayso.model.tree import Tree
+from sayso.model.tree import Line, Tree
 
 CHUNK_LOGITS = 2**25
 _CHUNKS_KEPT = 2  # for the backward pass, which computes any others again
@@ -52,10 +52,13 @@ def score_batch(
         return Output([], [], heads, {name: [] for name in reduced})
     # A context without candidates is still run, for its heads.
     pairs = [(context, candidate) for context, candidates in batch for candidate in candidates or [()]]
-    packs = network.passes(pairs, budget)
+    fed = [(pair[0], network.fed(*pair, whole=bool(request.token_heads))) for pair in pairs]
+    packs = network.passes(fed, budget)
     results = []
     for members in packs:
-        pack = Pack(network, [pairs[index] for index in members], request)
+        pack = Pack(
+            network, [network.line(*fed[i]) for i in members], [pairs[i][1] for i in members], request
+        )
         results.append(network(pack.tree, pack.read, cache, bounded and len(packs) > 1))
         if cache is not None:
             cache.trim()
@@ -81,21 +84,20 @@ def score_with_reuse(
 
 
 class Pack:
-    """The pairs of context and candidate that one pass computes."""
+    """The candidates that one pass scores, each with the line that is fed for it."""
 
-    def __init__(self, network: Network, pairs: Sequence[tuple[Ids, Ids]], request: Request) -> None:
+    def __init__(
+        self, network: Network, lines: Sequence[Line], candidates: Sequence[Ids], request: Request
+    ) -> None:
         self.network = network
         self.request = request
-        # A candidate's last token predicts nothing, but a token head reads it, and it counts towards length.
-        fed = slice(None if request.token_heads or network.is_long(*pairs[0]) else -1)
-        lines = [network.line(context, candidate[fed]) for context, candidate in pairs]
         self.tree = Tree(lines)
         counts = np.array([len(line.tokens) - line.first for line in lines])
         offsets = positions(counts)
         self.first_rows = self.tree.rows[offsets == 0]
-        predicts = offsets < np.repeat([len(candidate) for _, candidate in pairs], counts)
+        predicts = offsets < np.repeat([len(candidate) for candidate in candidates], counts)
         self.predicting, self.token_rows = np.unique(self.tree.rows[predicts], return_inverse=True)
-        self.targets = np.array([token for _, candidate in pairs for token in candidate], np.int64)
+        self.targets = np.array([token for candidate in candidates for token in candidate], np.int64)
         self.other = None if request.kl_to is None else self._other_logprobs(request.kl_to)
 
     @torch.no_grad()

@@ -102,15 +102,17 @@ class Codec:
     def _fit(self, context: Ids, following: int) -> Ids:
         if self.window is None:
             return context
-        room = self.window - following if self.causal else self.window
-        if following > self.window or room < 1:
+        if following >= self.window:
             raise UsageError(f"A candidate of {following} tokens does not fit the window of {self.window}.")
+        room = self.window - following if self.causal else self.window
         if len(context) <= room:
             return context
         if self.truncate is None:
-            length = len(context) + self.window - room
+            total = len(context) + following
+            parts = f"{len(context)} of context and {following} to follow"
+            size = f"{total} tokens ({parts})" if room < self.window else f"{len(context)} tokens"
             raise UsageError(
-                f"An input of {length} tokens is longer than the model's window of {self.window}. "
+                f"An input of {size} is longer than the model's window of {self.window}. "
                 "Shorten it, or set truncate to 'left' or 'right'."
             )
         return self._truncated(context, room)
