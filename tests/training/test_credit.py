@@ -15,7 +15,7 @@ def chosen(reward, value=0.0, observation="here", **more):
 
 
 def written(reward, values, token_rewards=(), **more):
-    moves = len(values) - 1
+    moves = len(values)
     decision = Decision("x", options=((0,) * moves,), logprobs=(-1.0,) * moves, values=values, **more)
     return Step(View("here"), decision, reward, token_rewards)
 
@@ -41,18 +41,17 @@ def test_an_end_bootstraps_from_zero_and_a_cut_from_its_final_state(stop, time_l
 
 
 def test_the_reward_sits_on_the_last_token_and_time_passes_between_steps_alone():
-    played = episode(written(0, (0, 0, 9)), written(4, (0, 0, 0, 9)))
+    played = episode(written(0, (0, 0)), written(4, (0, 0, 0)))
     assert gae(played, lam=1) == [[2, 2, 4, 4, 4]]
     assert gae(played, token_lam=0) == [[0, 0, 0, 0, 4]]
 
 
-@pytest.mark.parametrize(("cut_reply", "expected"), [("bootstrap", 1 + 0.5 * 6), ("end", 1)])
-def test_a_cut_reply_bootstraps_from_the_value_after_its_last_token(cut_reply, expected):
-    assert gae(episode(written(1, (0, 6), finished=False)), cut_reply=cut_reply) == [[expected]]
+def test_a_cut_reply_bootstraps_from_the_value_after_its_last_token():
+    assert gae(episode(written(1, (0,), finished=False, value_after=6))) == [[1 + 0.5 * 6]]
 
 
 def test_token_rewards_and_the_kl_penalty_fall_on_their_own_tokens():
-    reply = written(7, (0, 0, 0), token_rewards=(2, 1), reference=(-3.0, -1.0))
+    reply = written(7, (0, 0), token_rewards=(2, 1), reference=(-3.0, -1.0))
     assert gae(episode(reply), token_lam=0, kl=0.5) == [[2 - 0.5 * 2, 1 + 4]]
 
 

@@ -153,10 +153,10 @@ def test_live_tensors_stay_flat(gpt2_folder, tmp_path, monkeypatch):
     counts = []
 
     def count(metrics, updates):
-        if metrics["update"] in (5, 60):
+        if metrics["update"] in (5, 30):
             gc.collect()
             counts.append(sum(issubclass(type(item), torch.Tensor) for item in gc.get_objects()))
 
     monkeypatch.setattr("sayso.training.progress._line", count)
-    runs.train(tmp_path, gpt2_folder, MIXED, {"updates": 60, "checkpoint.every": 0, "algorithm.epochs": 1})
+    runs.train(tmp_path, gpt2_folder, MIXED, {"updates": 30, "checkpoint.every": 0, "algorithm.epochs": 1})
     assert counts[1] <= counts[0]

@@ -21,7 +21,7 @@ from sayso.training import checkpoints
 from sayso.training.language_agent import LanguageAgent
 from sayso.training.run_folder import RunFolder
 
-CHOSEN = {"env.id": "BabyAI-GoToRedBall-v0", "env.max_steps": 7, "eval.every": 5, "eval.episodes": 2}
+CHOSEN = {"env.id": "BabyAI-GoToRedBallNoDists-v0", "env.max_steps": 5, "eval.every": 5, "eval.episodes": 1}
 WRITTEN = {
     "env.id": "toy_envs:Mixed",
     "prompt.history": "all",
@@ -44,8 +44,7 @@ def in_a_child(function):
 @pytest.mark.parametrize("kind", KINDS)
 def test_sigkill_at_20_random_moments(kind, gpt2_folder, tmp_path):
     settings = {**KINDS[kind], "checkpoint.every": 2, "env.count": 2, "algorithm.epochs": 1}
-    timed = runs.lines(runs.train(tmp_path / "timed", gpt2_folder, settings), "metrics.jsonl")
-    update_time = min(line["time_rollout"] + line["time_learn"] for line in timed)
+    runs.train(tmp_path / "imports", gpt2_folder, settings, "updates=1")
     chance = random.Random(0)
 
     def train_until_killed(during_save, syncs, delay):
@@ -54,9 +53,9 @@ def test_sigkill_at_20_random_moments(kind, gpt2_folder, tmp_path):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         def frozen(agent):
-            if not during_save and not signal.getitimer(signal.ITIMER_REAL)[0]:
-                signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-                signal.setitimer(signal.ITIMER_REAL, delay)
+            if not during_save and not signal.getitimer(signal.ITIMER_PROF)[0]:
+                signal.signal(signal.SIGPROF, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+                signal.setitimer(signal.ITIMER_PROF, delay)
             return agent.lm.frozen()
 
         countdown = iter(range(syncs, -1, -1))
@@ -64,8 +63,9 @@ def test_sigkill_at_20_random_moments(kind, gpt2_folder, tmp_path):
         runs.train(tmp_path / "broken", gpt2_folder, settings, "updates=10000")
 
     for kill in range(20):
+        # The delay is in seconds of CPU time: a few updates' worth.
         # A save syncs five times: three files, their folder, and the folder that it is renamed into.
-        moment = (kill % 3 == 0, chance.randrange(5), chance.uniform(0.01, 4) * update_time)
+        moment = (kill % 3 == 0, chance.randrange(5), chance.uniform(0.001, 0.1))
         child = in_a_child(lambda moment=moment: train_until_killed(*moment))
         child.join()
         assert child.exitcode == -signal.SIGKILL

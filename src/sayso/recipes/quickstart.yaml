@@ -26,3 +26,5 @@ algorithm:
 optimizer:
   lr: 1.0e-4
   head_lr: 1.0e-3
+  decay: 40                 # updates over which the rates fall, so that a learned policy is not shaken loose
+  floor: 0.25

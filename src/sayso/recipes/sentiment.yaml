@@ -1,5 +1,5 @@
 # distilgpt2 learns to continue the openings of reviews positively, by PPO with a KL penalty.
-updates: 40
+updates: 24
 
 model:
   name: distilbert/distilgpt2
@@ -13,7 +13,7 @@ algorithm:
   steps: 1                  # an episode is one reply
   epochs: 2
   minibatch: 32
-  kl: 0.03
+  kl: 0.015
   cut_reply: end            # the task is 16 tokens, so nothing follows them
 
 optimizer:

@@ -94,7 +94,6 @@ class ReplayConfig(Section):
 
 class AlgorithmConfig(Section):
     name: Text = "ppo"
-    kwargs: dict[str, Any] = {}
     steps: Count = 8
     group_size: Annotated[int, Field(ge=2)] = 8
     epochs: Count = 2

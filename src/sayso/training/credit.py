@@ -26,7 +26,7 @@ def _generalised(episode: Episode, settings: AlgorithmConfig) -> list[float]:
         for move, reference in enumerate(decision.reference_logprobs):
             earned[move] -= settings.kl * (decision.logprobs[move] - reference)
         rewards += earned
-        values += decision.values[: decision.moves]
+        values += decision.values
         # Time passes between steps, not between the tokens of one reply.
         discounts += [1.0] * (decision.moves - 1) + [settings.gamma]
         traces += [settings.token_lam] * (decision.moves - 1) + [settings.gamma * settings.lam]
@@ -36,9 +36,8 @@ def _generalised(episode: Episode, settings: AlgorithmConfig) -> list[float]:
 
 
 def _value_after(episode: Episode, settings: AlgorithmConfig) -> float:
-    last = episode.steps[-1].decision
     if episode.stop == "end":
-        return last.values[-1] if not last.finished and settings.cut_reply == "bootstrap" else 0.0
+        return episode.steps[-1].decision.value_after
     return 0.0 if episode.stop == "time_limit" and settings.time_limit == "end" else episode.final_value
 
 

@@ -25,7 +25,8 @@ class Decision:
     choice: int | None = None  # None for a written action
     distribution: tuple[float, ...] = ()  # each candidate's log-probability
     logprobs: tuple[float, ...] = ()  # one a move; none for a demonstration
-    values: tuple[float, ...] = ()  # one before each move; a reply has one more after its last
+    values: tuple[float, ...] = ()  # one before each move
+    value_after: float = 0.0  # after a cut reply's last token, where learning bootstraps from there
     reference: tuple[float, ...] = ()  # the reference's `distribution`, or its `logprobs` of a reply
     finished: bool = True  # False for a reply that a length limit cut
     memory: tuple[tuple[float, ...], ...] = ()  # a recurrent agent's, before this step and after it

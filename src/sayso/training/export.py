@@ -39,10 +39,11 @@ def export(
 def _write(origin: Origin, folder: Path, adapter: bool) -> None:
     from safetensors.torch import save_file
 
-    from sayso.training.trained import language_agent, merged
+    from sayso.training.merging import merged
+    from sayso.training.trained import language_agent
 
     agent = language_agent(origin)
-    (agent.lm.model if adapter else merged(agent)).save_pretrained(folder)
+    (agent.lm.model if adapter else merged(agent.lm.model)).save_pretrained(folder)
     agent.lm.tokenizer.save_pretrained(folder)
     if agent.lm.heads:
         save_file(agent.lm.heads.state_dict(), folder / "sayso_heads.safetensors")

@@ -26,6 +26,7 @@ class LanguageAgent(Agent):
         self.policy = config.policy
         self.contexts = Contexts(lm, config)
         self.has_critic = "value" in lm.heads
+        self.bootstraps_replies = config.algorithm.cut_reply == "bootstrap"
         self.wants_entropy = config.algorithm.entropy > 0
         self.offsets: dict[str, float] = {}  # each action's starting score, less the mean of them all
 
@@ -60,11 +61,11 @@ class LanguageAgent(Agent):
     @torch.no_grad()
     def appraise(self, steps: Sequence[Step]) -> list[Step]:
         decisions = [step.decision for step in steps]
-        replies = [index for index, decision in enumerate(decisions) if decision.choice is None]
-        if replies and self.has_critic:
-            out = self.read(self.lm, [decisions[index] for index in replies], token_heads=["value"])
-            for index, (values,) in zip(replies, out.heads["value"], strict=True):
-                decisions[index] = replace(decisions[index], values=tuple(values.tolist()))
+        cut = [index for index, decision in enumerate(decisions) if decision.values and not decision.finished]
+        if cut and self.bootstraps_replies:
+            out = self.read(self.lm, [decisions[index] for index in cut], token_heads=["value"])
+            for index, (values,) in zip(cut, out.heads["value"], strict=True):
+                decisions[index] = replace(decisions[index], value_after=float(values[-1]))
         if self.reference is not None and steps:
             out = self.read(self.reference, decisions)
             for index, (step, decision) in enumerate(zip(steps, decisions, strict=True)):
@@ -147,6 +148,7 @@ class LanguageAgent(Agent):
             temperature=0.0 if greedy else self.policy.temperature,
             seed=seeds,
             stop=self.policy.stop,
+            heads=["value"] if self.has_critic else [],
             **options,
         )
         return [sample for (sample,) in samples]
@@ -177,7 +179,10 @@ class LanguageAgent(Agent):
             action = sample.text.removeprefix(" ") if context.text.endswith(" ") else sample.text
             tokens, logprobs = tuple(sample.tokens), tuple(map(float, sample.logprobs))
             written = replace(context, ids=sample.context, options=(tokens,))
-            decisions.append(_decision(action, written, logprobs=logprobs, finished=sample.finished))
+            values = tuple(sample.heads["value"].tolist()) if self.has_critic else ()
+            decisions.append(
+                _decision(action, written, logprobs=logprobs, values=values, finished=sample.finished)
+            )
         return decisions
 
     def _readings(self, out: Output, steps: dict[int, Step], per_token: bool) -> Readings:

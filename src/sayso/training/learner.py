@@ -94,9 +94,7 @@ class PolicyLearner(Learner):
         """For each step, [moves, 4]: old log-probabilities, old values, advantages and returns."""
         decisions = [step.decision for step in steps]
         old_logprobs = torch.tensor([x for each in decisions for x in each.logprobs or [0.0] * each.moves])
-        old_values = torch.tensor(
-            [x for each in decisions for x in each.values[: each.moves] or [0.0] * each.moves]
-        )
+        old_values = torch.tensor([x for each in decisions for x in each.values or [0.0] * each.moves])
         advantages = self._advantages(episodes)
         returns = old_values + advantages
         if self.algorithm.critic and self.settings.whiten:

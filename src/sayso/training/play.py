@@ -103,7 +103,7 @@ class _Table:
     def _show(self, game: "Game", proposal: Decision) -> None:
         view = game.view
         # Acting gives a choice its value, but not a reply.
-        values = self.player.agent.appraise([Step(view, proposal, 0.0)])[0].decision.values
+        values = proposal.values
         value = f", value {values[0]:.3f}" if values else ""
         title = terminal.plain(f"seed {game.seed}, step {len(game.steps) + 1}{value}")
         self.console.rule(title, align="left", style="dim")

@@ -14,11 +14,15 @@ from sayso.training.building import build_agent
 from sayso.training.config import Config
 from sayso.training.episodes import Decision, Situation, Step
 from sayso.training.language_agent import LanguageAgent
+from sayso.training.merging import merged
 from sayso.training.origin import Origin, find_origin, read_policy
 from sayso.training.run_folder import RunFolder
 from sayso.training.seeds import derive
 from sayso.training.settings import Override
 from sayso.training.weights import restore_weights
+
+# With these options alone, a run loads as it trained. Any other applies to its merged weights.
+KEEP_THE_MODEL = {"precision", "device", "special_tokens", "truncate", "token_budget"}
 
 
 def starting_agent(config: Config, team: Team, *, reference: bool) -> Agent:
@@ -30,7 +34,7 @@ def starting_agent(config: Config, team: Team, *, reference: bool) -> Agent:
         return agent
     earlier = language_agent(find_origin(name, [{"model.device": "cpu"}]))
     agent = build_agent(
-        config, team, reference=reference, model=merged(earlier), tokenizer=earlier.lm.tokenizer
+        config, team, reference=reference, model=merged(earlier.lm.model), tokenizer=earlier.lm.tokenizer
     )
     agent.restore(earlier.state())
     return agent
@@ -53,14 +57,6 @@ def language_agent(origin: Origin) -> LanguageAgent:
     return agent
 
 
-def merged(agent: LanguageAgent) -> Any:
-    """The agent's plain transformers model, with any adapter added into it. The agent is spent."""
-    model = agent.lm.model
-    if hasattr(model, "merge_and_unload"):
-        model = model.merge_and_unload()
-    return model.requires_grad_()
-
-
 def load(model: Any, tokenizer: Any = None, **options: Any) -> sayso.model.LanguageModel:
     """Load a model to score, sample or train: a hub name, a folder, a run folder or a transformers object.
 
@@ -68,12 +64,12 @@ def load(model: Any, tokenizer: Any = None, **options: Any) -> sayso.model.Langu
     """
     if not isinstance(model, str | os.PathLike) or not RunFolder(model).exists():
         return sayso.model.load(model, tokenizer, **options)
-    origin = find_origin(
-        model, [{"model.device": "cpu", "model.precision": options.get("precision", "auto")}]
-    )
+    origin = find_origin(model, [{"model": {key: options[key] for key in KEEP_THE_MODEL & options.keys()}}])
     agent = language_agent(origin)
+    if tokenizer is None and options.keys() <= KEEP_THE_MODEL:
+        return agent.lm
     own = {"special_tokens": origin.config.model.special_tokens, "heads": dict(agent.lm.heads)}
-    return sayso.model.load(merged(agent), tokenizer or agent.lm.tokenizer, **(own | options))
+    return sayso.model.load(merged(agent.lm.model), tokenizer or agent.lm.tokenizer, **(own | options))
 
 
 class TrainedAgent:

@@ -10,7 +10,7 @@ from sayso.envs.tables import read_rows
 from sayso.errors import UsageError
 from sayso.training.config import DataConfig
 
-COLUMNS = ("steps", "messages", "completion", "text")
+COLUMNS = ("text", "completion", "messages", "steps")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,18 @@
+"""Success before and after training, for each algorithm: the results in docs/algorithms/."""
+
+import contextlib
+import sys
+import tempfile
+
+import sayso
+
+TASK = "model.name=distilbert/distilgpt2 model.train_blocks=2 env.id=sayso/NamedDoor-v0 algorithm.steps=1"
+UPDATES = 12
+
+for name in sys.argv[1:] or ["ppo", "grpo", "rloo", "gigpo", "rft", "sft", "ilql"]:
+    success = []
+    with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(sys.stderr):
+        for updates in (0, UPDATES):
+            sayso.train("quickstart", TASK.split(), f"algorithm.name={name}", updates=updates, output=run)
+            success.append(sayso.evaluate(run, episodes=200)["success"])
+    print(f"{name}: {success[0]:.2f} to {success[1]:.2f} in {UPDATES} updates", flush=True)

@@ -1,0 +1,97 @@
+"""The command, in processes of its own."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import runs
+
+from sayso.cli import main
+
+
+def sayso(*arguments, cwd):
+    command = [sys.executable, "-m", "sayso", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["train", "quickstart", "optimizer.rate=1"], "optimizer.rate"),
+        (["train", "quickstart", "updates=many"], "updates"),
+        (["train", "quickstrat"], "quickstrat"),
+        (["train", "quickstart", "env.id=BabyAI-Nowhere-v0"], "BabyAI-Nowhere-v0"),
+        (["train", "quickstart", "env.id=absent:Env"], "absent"),
+        (["train", "quickstart", "model.name=./no/such/model"], "no/such/model"),
+        (["train", "quickstart", "env.id=\x1b[2J"], "\\x1b[2J"),
+        (["train", "sentiment", "env.kwargs.reward.label=happy"], "happy"),
+        (["eval", "./no/such/run"], "no/such/run"),
+        (["eval", "random", "--episodes", "0"], "episodes"),
+        (["export", "nothing", "out"], "nothing"),
+    ],
+)
+def test_a_mistake_is_one_message_and_status_2(arguments, named, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["sayso", *arguments])
+    with pytest.raises(SystemExit) as stopped:
+        main()
+    out, err = capfd.readouterr()
+    assert (stopped.value.code, out, len(err.splitlines())) == (2, "", 1)
+    assert named in err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_wrong_key_or_level_is_refused_before_torch_is_imported(tmp_path):
+    program = """
+import sys, sayso
+for setting in ("sed=1", "env.id=BabyAI-Nowhere-v0"):
+    try:
+        sayso.train("quickstart", setting)
+    except sayso.UsageError:
+        print("torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path).split() == [b"False"] * 2
+
+
+def test_train_and_eval_on_an_environment_in_the_working_directory(gpt2_folder, tmp_path):
+    (tmp_path / "mine.py").write_text((Path(__file__).parent / "toy_envs.py").read_text())
+    settings = [
+        f"model.name={gpt2_folder}",
+        "env.id=mine:Corridor",
+        "env.max_steps=9",
+        "env.count=2",
+        "updates=2",
+    ]
+    trained = sayso("train", "quickstart", *settings, cwd=tmp_path)
+    assert trained.returncode == 0, trained.stderr
+    assert "update 2/2  steps 32  success 1.000  return 9.000" in trained.stdout
+    assert "\x1b" not in trained.stdout
+    (run,) = (tmp_path / "runs").iterdir()
+    assert {"config.yaml", "episodes.jsonl", "checkpoints", "report.html"} <= {
+        path.name for path in run.iterdir()
+    }
+    assert [line["return"] for line in runs.metrics(run)] == [None, 9]
+
+    found = json.loads(sayso("eval", run, "env.max_steps=3", "--episodes", 5, "--json", cwd=tmp_path).stdout)
+    assert (found["success"], found["return"], found["episodes"]) == (1, 3, 5)
+    assert found["success_interval"] == pytest.approx([0.5655, 1], abs=1e-4)  # Wilson's, for 5 of 5
+
+
+@pytest.mark.parametrize("recipe", ["quickstart", "sentiment", "guess"])
+def test_a_recipe_trains_its_real_model(recipe, tmp_path):
+    import sayso as library
+
+    small = {
+        "updates": 1,
+        "env.count": 2,
+        "algorithm.group_size": 2,
+        "algorithm.epochs": 1,
+        "env.max_steps": 3,
+    }
+    run = library.train(recipe, small, "model.precision=float32", "model.train_blocks=1", output=tmp_path)
+    assert runs.metrics(run)[0]["first_ratio_error"] < 1e-4
+    found = library.evaluate(run, episodes=2)
+    assert found["episodes"] == 2
+    assert ("kl" in found) == (recipe != "quickstart")

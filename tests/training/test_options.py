@@ -1,0 +1,149 @@
+"""Every setting has an effect. Those that this table lacks are tested where they apply."""
+
+import functools
+import json
+
+import pytest
+import runs
+
+import sayso
+
+# Chosen and written steps, ends and cuts, a critic and a reference: most settings then matter.
+MIXED = {"env.id": "toy_envs:Mixed", "env.count": 2, "algorithm.steps": 5, "algorithm.kl": 0.1}
+ILQL = ("algorithm.name=ilql",)
+CHANGES = [
+    ("seed=1",),
+    ("model.precision=bfloat16",),
+    ("model.train_blocks=1",),
+    ("model.freeze_embeddings=true",),
+    ("model.pretrained=false",),
+    ("model.lora.rank=2", "model.lora.rank=3"),
+    ("model.lora.rank=2", "model.lora.alpha=2"),
+    ("model.lora.rank=2", "model.lora.targets=[c_fc]"),
+    ("env.count=3",),
+    ("env.reward_scale=20",),
+    ("env.max_steps=2",),
+    ("prompt.template=actions",),
+    ("prompt.history=2",),
+    ("prompt.chat=false",),
+    ("prompt.system=Be good",),
+    ("prompt.chat=false", "prompt.system=Be good"),
+    ("policy.normalise=sum",),
+    ("policy.normalise=words",),
+    ("policy.calibrate=false",),
+    ("policy.temperature=0.5",),
+    ("policy.max_new_tokens=2",),
+    ("policy.stop=[e,o,a,t,i,s,r,n]",),
+    ("policy.value_head=glam",),
+    ("algorithm.steps=4",),
+    ("algorithm.epochs=1",),
+    ("algorithm.minibatch=3",),
+    ("algorithm.entropy=0",),
+    ("algorithm.kl=5",),
+    ("algorithm.name=grpo", "algorithm.kl=5"),
+    ("algorithm.name=grpo", "algorithm.entropy=1"),
+    ("algorithm.name=grpo", "algorithm.group_size=3"),
+    ("algorithm.name=gigpo", "algorithm.step_weight=0.1"),
+    ("algorithm.name=rft", "algorithm.group_size=6", "algorithm.quantile=0.1"),
+    ("algorithm.kl_target=1",),
+    ("algorithm.kl_target=1", "algorithm.kl_horizon=10"),
+    ("algorithm.clip=0.001",),
+    ("algorithm.gamma=0.5",),
+    ("algorithm.lam=0.5",),
+    ("algorithm.token_lam=0.5",),
+    ("algorithm.value_weight=2",),
+    ("algorithm.value_clip=0.0001",),
+    ("algorithm.whiten=false",),
+    ("env.max_steps=2", "algorithm.time_limit=end"),
+    ("env.id=toy_envs:Echo", "algorithm.cut_reply=end"),
+    ("env.id=toy_envs:Echo", "algorithm.clone_updates=1"),
+    (*ILQL, "algorithm.ilql.expectile=0.9"),
+    (*ILQL, "algorithm.ilql.cql_weight=1"),
+    (*ILQL, "algorithm.ilql.awac_weight=0"),
+    (*ILQL, "algorithm.ilql.target_rate=1"),
+    (*ILQL, "algorithm.ilql.top_k=1"),
+    ("optimizer.lr=1e-4",),
+    ("optimizer.head_lr=0.1",),
+    ("optimizer.betas=[0.5,0.9]",),
+    ("optimizer.eps=0.1",),
+    ("optimizer.weight_decay=1",),
+    ("optimizer.max_grad_norm=0.001",),
+    ("optimizer.warmup=3",),
+    ("optimizer.decay=2",),
+    ("optimizer.decay=1", "optimizer.floor=0.5"),
+]
+
+
+@pytest.fixture(scope="module")
+def outcome(chat_model, tmp_path_factory):
+    @functools.cache
+    def of(*settings):
+        return runs.outcome(runs.train(tmp_path_factory.mktemp("run"), chat_model, MIXED, *settings))
+
+    return of
+
+
+@pytest.mark.parametrize("settings", CHANGES, ids=" ".join)
+def test_the_last_setting_changes_the_weights(settings, outcome):
+    assert outcome(*settings)[2] != outcome(*settings[:-1])[2]
+
+
+@pytest.mark.parametrize(
+    "setting", ["model.token_budget=16", "model.gradient_checkpointing=true", "env.parallel=true"]
+)
+def test_a_setting_for_speed_or_memory_changes_no_result(setting, outcome):
+    (metrics, episodes, _), (expected, same, _) = outcome(setting), outcome()
+    assert [line["loss"] for line in metrics] == pytest.approx([line["loss"] for line in expected], abs=1e-4)
+    assert [each["return"] for each in episodes] == [each["return"] for each in same]
+
+
+def test_special_tokens_can_be_left_out(t5_folder, tmp_path):
+    found = [
+        runs.train(tmp_path / flag, t5_folder, f"model.special_tokens={flag}") for flag in ("true", "false")
+    ]
+    assert runs.metrics(found[0]) != runs.metrics(found[1])
+
+
+def test_calibration_evens_out_the_starting_policy(t5_folder, tmp_path):
+    def rarest(calibrate):
+        settings = {"policy.calibrate": calibrate, "policy.normalise": "sum", "updates": 1, "env.count": 16}
+        played = runs.episodes(runs.train(tmp_path / str(calibrate), t5_folder, settings))
+        return max(min(episode["steps"][0]["probabilities"]) for episode in played)
+
+    assert rarest(False) < 0.01
+    assert rarest(True) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"completion": "yes"}, "row 2: 'prompt' is missing"),
+        ({"prompt": "say", "completion": 3}, "row 2: expected text, found 3"),
+        ({"messages": [{"role": "user", "content": "hi"}]}, "row 2: the dialogue has no assistant"),
+        ({"messages": "hi"}, "row 2: messages must be a list"),
+        ({"answer": "yes"}, "line 2 has no column"),
+    ],
+)
+def test_a_bad_row_of_data_is_named_before_a_folder_is_made(row, message, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(f"{json.dumps({'text': 'fine'})}\n{json.dumps(row)}\n")
+    with pytest.raises(sayso.UsageError, match=message):
+        runs.train(
+            tmp_path / "run", "any/model", {"algorithm.name": "sft", "data.path": tmp_path / "rows.jsonl"}
+        )
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"algorithm.name": "ppx"}, "unknown algorithm 'ppx'"),
+        ({"algorithm.name": "toy_envs:Echo"}, "return a sayso.Algorithm, not Echo"),
+        ({"algorithm.name": "sft", "env.id": "toy_envs:Mixed"}, "data.path"),
+        ({"prompt.chat": True}, "no chat template"),
+        ({"prompt.template": "glum"}, "glum"),
+        ({"model.adapter": "nowhere"}, "model.adapter"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(settings, message, gpt2_folder, tmp_path):
+    with pytest.raises(sayso.UsageError, match=message):
+        runs.train(tmp_path, gpt2_folder, settings)
