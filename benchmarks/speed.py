@@ -246,15 +246,15 @@ def sample(rounds):
 
 
 def scaling(rounds):
-    """In these rows, the first side has ten times the work of the second."""
-    lm = policy(GPT2)
+    """In these rows, the first side has ten times the work of the second, which about fills a pass."""
+    lm = load(GPT2, precision="float32", device="cpu", token_budget=1024)
     many = [f"{phrase} {number}" for number in range(100) for phrase in PHRASES[::3]]
     many = [" ".join(reversed(candidate.split())) for candidate in many[:2000]]
     cases = {
-        "Score 120 prompts, against 12": lambda n, size: lm.score(prompts(n, 12 * size), ACTIONS),
+        "Score 40 prompts, against 4": lambda n, size: lm.score(prompts(n, 4 * size), ACTIONS),
         "Score 2,000 candidates, against 200": lambda n, size: lm.score(prompts(n, 1), many[: 200 * size]),
-        "Gradient of 100 prompts, against 10": lambda n, size: (
-            lm.backward(prompts(n, 10 * size), ACTIONS, mean_score),
+        "Gradient of 40 prompts, against 4": lambda n, size: (
+            lm.backward(prompts(n, 4 * size), ACTIONS, mean_score),
             lm.model.zero_grad(),
         ),
     }
@@ -268,7 +268,7 @@ def precision(rounds):
         both = [policy(name, kind) for kind in ("float32", "bfloat16")]
         sides = (lambda n, lm=lm: lm.score(prompts(n, 8), ACTIONS) for lm in both)
         compare(f"Score, {name}, float32 against bfloat16", *sides, rounds)
-        exact, rough = (torch.stack(lm.score(PROMPTS[:32], ACTIONS)) for lm in both)
+        exact, rough = (torch.stack(lm.score(PROMPTS[:24], ACTIONS)) for lm in both)
         for lm in both:
             lm.backward(PROMPTS[:4], ACTIONS, mean_score)
         wanted, found = (torch.cat([p.grad.flatten() for p in lm.parameters()]).double() for lm in both)

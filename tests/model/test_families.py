@@ -23,6 +23,14 @@ def test_a_family_is_exact_in_its_layout(family, layout):
     assert families.check(families.build(family)) == layout
 
 
+def test_a_capped_model_is_exact_when_loaded_from_its_folder(tmp_path):
+    model = families.build("gemma2")
+    model.save_pretrained(tmp_path)
+    lm, batch = load(tmp_path, precision="float32"), (families.CONTEXTS, families.CANDIDATES)
+    assert lm.layout == "tree"
+    oracle.assert_same_scores(lm.score(*batch), oracle.scores(model, *batch))
+
+
 def test_the_probe_models_pass_their_sliding_window():
     narrow, wide = (families.build("mistral", sliding_window=size) for size in (families.WINDOW, 99))
     scores = (oracle.scores(model, families.CONTEXTS, families.CANDIDATES)[0] for model in (narrow, wide))

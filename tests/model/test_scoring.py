@@ -99,6 +99,13 @@ def test_each_distinct_token_is_fed_once(gpt2, t5, fed):
     assert (encoded, decoded) == ([4 + 7 + 2], [4 + 1 + 3])
 
 
+def test_candidates_of_one_token_cost_nothing_beyond_their_context(build, fed):
+    lm = build(token_budget=8)
+    counts = fed(lm)
+    lm.score([[1, 2, 3]], [[[token] for token in range(200)]])
+    assert counts == [1 if lm.is_encoder_decoder else 3]
+
+
 def test_ten_times_the_work_stays_within_the_budget(build, fed):
     lm = build(token_budget=64)
     counts = fed(lm)

@@ -1,4 +1,7 @@
 import gc
+import subprocess
+import sys
+from pathlib import Path
 
 import oracle
 import pytest
@@ -125,3 +128,22 @@ def test_live_tensors_stay_flat_over_many_steps(gpt2):
         assert live_after(range(5)) == live_after(range(5, 200))
     finally:
         gc.enable()
+
+
+RESIDENT_MEMORY = """
+import psutil, tiny
+from sayso.model import load
+
+lm = load(tiny.gpt2(tiny.tokenizer(), n_embd=256, n_layer=1), device="cpu")
+optimizer = lm.optimizer(lr=1e-4)
+for step in range(200):
+    lm.update([[1] * (1 + 67 * step % 200)], [[[3]]], lambda out, _: (out.scores[0].sum(), 1), optimizer)
+    if step in (49, 199):
+        print(psutil.Process().memory_info().rss // 2**20)
+"""
+
+
+def test_resident_memory_stays_flat_although_every_pass_has_a_new_length():
+    command = [sys.executable, "-c", RESIDENT_MEMORY]
+    warm, last = map(int, subprocess.check_output(command, cwd=Path(oracle.__file__).parent).split())
+    assert last - warm < 60
