@@ -35,7 +35,9 @@ def read_options(keys: Sequence[str], heads: Collection[str], given: Mapping[str
     known = [each.name for each in fields(Options)][: -1 if v3 else 2]
     if set(keys) <= {SCORE}:
         refuse_unknown(given, known, "A call without a custom head")
-    own = {"return_logprobs": not v3} | {name: value for name, value in given.items() if name in known}
+    own: dict[str, Any] = {"return_logprobs": not v3} | {
+        name: value for name, value in given.items() if name in known
+    }
     for name in ("minibatch_size", "forced_context_len", "forced_sequence_len"):
         size = own.get(name)
         if size is not None and not (hasattr(size, "__index__") and size >= 1):

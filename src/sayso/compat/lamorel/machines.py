@@ -71,7 +71,7 @@ def _accelerate_file(flags: Accelerate, folder: Path) -> LaunchFile:
 
 
 def _accelerate_variables(flags: Accelerate, file: LaunchFile) -> dict[str, str]:
-    variables = {}
+    variables: dict[str, str] = {}
     precision = file.mixed_precision if flags.mixed_precision is None else flags.mixed_precision
     if precision:  # for the script's own Accelerator
         variables["ACCELERATE_MIXED_PRECISION"] = precision

@@ -130,7 +130,8 @@ def _last(outputs: Any, positions: int) -> Any:
 def _encode_prefixes(calls: Calls, contexts: list[Padded]) -> list[Tensor]:
     past = DynamicCache()
     one_logit = {"logits_to_keep": 1} if "logits_to_keep" in calls.takes else {}
-    calls.causal(*tensors(contexts, calls.device), past=past, **one_logit)
+    ids, mask = tensors(contexts, calls.device)
+    calls.causal(ids, mask, past=past, **one_logit)
     return [tensor for layer in past.layers for tensor in (layer.keys, layer.values)]
 
 
@@ -154,7 +155,7 @@ def _seq2seq(calls: Calls, encoded: Encodings | None, minibatch: Minibatch) -> P
         "decoder_attention_mask": line_mask,
         "attention_mask": mask,
     }
-    fed = shown | {"decoder_input_ids": line.clone(), "output_hidden_states": True}
+    fed: dict[str, Any] = shown | {"decoder_input_ids": line.clone(), "output_hidden_states": True}
     fed["decoder_input_ids"][:, 0] = calls.start  # heads see the pad id there, which only T5 starts from
     if encoded is None:
         return calls.run(calls.model, input_ids=ids, **fed), shown | {"input_ids": ids}

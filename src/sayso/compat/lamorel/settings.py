@@ -61,7 +61,7 @@ class Model(Section):
     model_path: str = "???"  # a script may fill it in before it builds its Caller
     model_type: Literal["causal", "seq2seq"] | None = None
     pretrained: bool = True
-    minibatch_size: int = Field(32, ge=1)
+    minibatch_size: int = Field(default=32, ge=1)
     pre_encode_inputs: bool = False
     load_in_4bit: bool = False
     trust_remote_code: bool = False
@@ -73,7 +73,7 @@ class Parallelism(Housekeeping):
 
 
 class ModelV2(Model):
-    seed: int = Field(42, ge=0, lt=2**32 - MOST_PROCESSES)
+    seed: int = Field(default=42, ge=0, lt=2**32 - MOST_PROCESSES)
     parallelism: Parallelism = Parallelism()
 
 
@@ -83,7 +83,7 @@ class ModelV3(Model, Housekeeping):
     handler: Literal["hf_llm"] = "hf_llm"
     constructor_kwargs: dict[str, Any] = {}
     pad_token_id: NonNegativeInt | None = None
-    seed: int | None = Field(None, ge=0, lt=2**32 - MOST_PROCESSES)
+    seed: int | None = Field(default=None, ge=0, lt=2**32 - MOST_PROCESSES)
 
 
 class Accelerate(Section):
@@ -107,7 +107,7 @@ class Accelerate(Section):
 
 class ProcessesV2(Section):
     n_rl_processes: Count = 1
-    n_llm_processes: int = Field(1, ge=0, le=MOST_PROCESSES)
+    n_llm_processes: int = Field(default=1, ge=0, le=MOST_PROCESSES)
 
 
 class Ddp(Section):
