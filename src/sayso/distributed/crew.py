@@ -184,8 +184,13 @@ class Crew:
             for member in self._members:
                 member.process.send_signal(number)
             deadline = time.monotonic() + grace
-            while time.monotonic() < deadline and any(m.process.poll() is None for m in self._members):
-                time.sleep(POLL / 5)
+            working = dict(zip(self._answers, self._members, strict=False))
+            # One that has answered has nothing left to save, and its end frees those that wait for it.
+            while working and time.monotonic() < deadline:
+                wait(working, POLL)
+                for answer, member in list(working.items()):
+                    if answer.done() or member.process.poll() is not None:
+                        working.pop(answer).kill()
         finally:
             for member in self._members:
                 member.kill()

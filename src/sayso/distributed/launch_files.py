@@ -55,6 +55,7 @@ _REPORTED = {
     "optimizer": "the script's optimiser is used",
     "scheduler": "the script's schedule is used",
     "dynamo_config": "models are not compiled",
+    "dynamo_backend": "models are not compiled",
 }
 _AS_WRITTEN = ("deepspeed_file", "main_process_ip", "gpu_ids")
 _FSDP_STAGES = {"full_shard": 3, True: 3, None: 3, "shard_grad_op": 2, False: 2, "no_shard": 0}
@@ -157,7 +158,8 @@ def _leaves(
         elif isinstance(value, dict) and any(known.startswith(f"{key}.") for known in table):
             yield from _leaves(path, value, table, f"{key}.")
         elif key in _REPORTED:
-            log.warning("%s: %s has no effect: %s.", path, key, _REPORTED[key])
+            if value not in ("NO", "no", False):
+                log.warning("%s: %s has no effect: %s.", path, key, _REPORTED[key])
         elif not any(fnmatch(key, pattern) for pattern in _WITHOUT_EFFECT):
             raise UsageError(f"{path}: the key {key} is not supported. Correct or remove it.")
 

@@ -53,8 +53,10 @@ class Sharding:
             dist.init_process_group(backend(), store=dist.HashStore(), rank=0, world_size=1)
         # An optimiser that steps a whole head's single bias among shards draws this, and does right.
         warnings.filterwarnings("ignore", "Found a non-scalar tensor with numel=1")
-        # T5's blocks hand on a view of their position bias, which nothing writes to.
-        warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP\w*T5Block\) returned a view")
+        # These blocks hand on views, which nothing writes to.
+        warnings.filterwarnings(
+            "ignore", r"FSDP2-wrapped module \(FSDP(\w*T5Block|OPTDecoderLayer)\) returned a view"
+        )
         group = team.group if team.group and device.type == "cpu" else team.gpu_group or dist.group.WORLD
         self.mesh = DeviceMesh.from_group(group, device.type)  # type: ignore[arg-type]
 
