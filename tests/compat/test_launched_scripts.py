@@ -58,7 +58,8 @@ def test_trl_949_trains_with_lora_a_device_map_and_cpu_rewards_in_flat_memory(tm
     assert len(first["scores"]) == 100
     assert mean(first["scores"][5:15]) < 0 < mean(first["scores"][-10:])
     for early, late in (first["memory"], second["memory"]):
-        assert late["tensors"] == early["tensors"]
+        # The count varies by a few between runs. A leak would add at least one in each of the 80 steps.
+        assert late["tensors"] < early["tensors"] + 10
         assert late["resident"] < early["resident"] + 8 * 2**20
     trained = peft.AutoPeftModelForCausalLM.from_pretrained("trained")
     assert all(weight.any() for name, weight in trained.named_parameters() if "lora_B" in name)

@@ -77,7 +77,8 @@ class PPOTrainer:
         )
         self.kl_ctl = KLWeight(config.init_kl_coef)
         accumulation = engine.launch.accumulation or config.gradient_accumulation_steps
-        engine.launch.check_batch(config.mini_batch_size, accumulation, engine.team.size)
+        if engine.team.leads:
+            engine.launch.check_batch(config.mini_batch_size, accumulation, engine.team.size)
         updates = Updates(engine, self.optimizer, accumulation, engine.launch.clip or config.max_grad_norm)
         self._stepper = Stepper(config, engine, updates, self.kl_ctl)
         self.current_step = 0

@@ -66,7 +66,8 @@ class Trainer:
         batches = math.ceil((engine.launch.accumulation or 1) * self.minibatch_size / self.batch_size)
         self.updates = Updates(engine, self.opt, batches, engine.launch.clip)
         each = self.minibatch_size // engine.team.size
-        engine.launch.check_batch(each, batches * train.batch_size // each, engine.team.size)
+        if engine.team.leads:
+            engine.launch.check_batch(each, batches * train.batch_size // each, engine.team.size)
         self.sampler = Sampler(engine, self.texts, task, self.translate)
         self.reporter = Reporter(config, self.accelerator)
 
