@@ -8,11 +8,16 @@ import sayso
 
 TASK = "model.name=distilbert/distilgpt2 model.train_blocks=2 env.id=sayso/NamedDoor-v0 algorithm.steps=1"
 UPDATES = 12
+RANDOM = "policy.kind=random policy.calibrate=false env.id=sayso/NamedDoor-v0 updates=2"
 
 for name in sys.argv[1:] or ["ppo", "grpo", "rloo", "gigpo", "rft", "sft", "ilql"]:
     success = []
     with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(sys.stderr):
+        settings = [*TASK.split(), f"algorithm.name={name}"]
+        if name == "ilql":
+            played = sayso.train("quickstart", RANDOM.split(), output=f"{run}/random")
+            settings += [f"data.path={played}", "algorithm.minibatch=8"]
         for updates in (0, UPDATES):
-            sayso.train("quickstart", TASK.split(), f"algorithm.name={name}", updates=updates, output=run)
+            sayso.train("quickstart", settings, updates=updates, output=run)
             success.append(sayso.evaluate(run, episodes=200)["success"])
     print(f"{name}: {success[0]:.2f} to {success[1]:.2f} in {UPDATES} updates", flush=True)

@@ -1,4 +1,5 @@
 import pytest
+import runs
 import tiny
 from toy_envs import WORDS
 
@@ -19,3 +20,9 @@ def word_model(tmp_path_factory):
 def chat_model(tmp_path_factory):
     tok = tiny.tokenizer(chat=True)
     return tiny.save(tmp_path_factory.mktemp("chat"), tiny.gpt2(tok), tok)
+
+
+@pytest.fixture(scope="session")
+def played(gpt2_folder, tmp_path_factory):
+    """A run whose episodes, with chosen and written steps, serve as data."""
+    return runs.train(tmp_path_factory.mktemp("played"), gpt2_folder, {"env.id": "toy_envs:Mixed", "updates": 3})

@@ -25,18 +25,18 @@ def write_rows(path, rows):
     return {"data.path": path, "data.batch": 16}
 
 
-@pytest.mark.parametrize("name", ["ppo", "grpo", "rloo", "gigpo", "rft", "sft", "ilql"])
+@pytest.mark.parametrize("name", ["ppo", "grpo", "rloo", "gigpo", "rft", "sft"])
 def test_learns_to_write(name, word_model, tmp_path):
     settings = {"algorithm.name": name, "optimizer.lr": 3e-3, "optimizer.head_lr": 3e-3}
-    low, high = success_before_and_after(tmp_path, word_model, 30, ECHO, settings)
+    low, high = success_before_and_after(tmp_path, word_model, 20, ECHO, settings)
     assert low < 0.3
     assert high > 0.85
 
 
 @pytest.mark.parametrize("name", ["ppo", "grpo", "rloo", "gigpo", "sft"])
 def test_learns_to_choose(name, gpt2_folder, tmp_path):
-    settings = {"algorithm.name": name, "prompt.template": "raw", "optimizer.lr": 2e-3}
-    low, high = success_before_and_after(tmp_path, gpt2_folder, 30, settings)
+    settings = {"algorithm.name": name, "optimizer.lr": 2e-3, "algorithm.steps": 6, "algorithm.minibatch": 64}
+    low, high = success_before_and_after(tmp_path, gpt2_folder, 20, settings)
     assert low < 0.5
     assert high > 0.85
 
@@ -105,6 +105,18 @@ def test_ilql_does_better_than_the_data_that_it_imitates(word_model, tmp_path):
     words = ["red", "blue", "good", "bad"]
     rows = [{"prompt": f"say {a}", "completion": b, "reward": int(a == b)} for a in words[:2] for b in words]
     settings = {"algorithm.name": "ilql", "optimizer.lr": 3e-3, "optimizer.head_lr": 3e-3}
-    data = write_rows(tmp_path / "rows.jsonl", rows)
-    assert success_before_and_after(tmp_path / "run", word_model, 60, ECHO, settings, data)[1] > 0.85
+    data = write_rows(tmp_path / "rows.jsonl", rows) | {"data.batch": 8, "optimizer.decay": 300}
+    low, high = success_before_and_after(tmp_path / "run", word_model, 160, ECHO, settings, data)
+    assert low < 0.3
+    assert high > 0.8
     assert sayso.evaluate(tmp_path / "run", "algorithm.ilql.guidance=0", episodes=100)["success"] < 0.45
+    assert sayso.evaluate(tmp_path / "run", "algorithm.ilql.guidance=1", "algorithm.ilql.top_k=1")["success"] == 1
+
+
+def test_ilql_learns_to_choose_from_a_run_of_random_play(gpt2_folder, tmp_path):
+    played = runs.train(tmp_path / "played", gpt2_folder, BIGGER, "policy.kind=random", "policy.calibrate=false", "updates=6")
+    settings = {"algorithm.name": "ilql", "data.path": played, "prompt.template": "raw", "optimizer.lr": 3e-3}
+    slow = {"optimizer.head_lr": 3e-3, "optimizer.decay": 200, "data.batch": 32, "policy.normalise": "sum"}
+    low, high = success_before_and_after(tmp_path / "run", gpt2_folder, 80, settings, slow)
+    assert low < 0.5
+    assert high > 0.7

@@ -10,7 +10,7 @@ import sayso
 
 # Chosen and written steps, ends and cuts, a critic and a reference: most settings then matter.
 MIXED = {"env.id": "toy_envs:Mixed", "env.count": 2, "algorithm.steps": 5, "algorithm.kl": 0.1}
-ILQL = ("algorithm.name=ilql",)
+ILQL = ("algorithm.name=ilql", "data.path=PLAYED", "data.batch=4")
 CHANGES = [
     ("seed=1",),
     ("model.precision=bfloat16",),
@@ -61,7 +61,7 @@ CHANGES = [
     (*ILQL, "algorithm.ilql.cql_weight=1"),
     (*ILQL, "algorithm.ilql.awac_weight=0"),
     (*ILQL, "algorithm.ilql.target_rate=1"),
-    (*ILQL, "algorithm.ilql.top_k=1"),
+    (*ILQL, "data.batch=3"),
     ("optimizer.lr=1e-4",),
     ("optimizer.head_lr=0.1",),
     ("optimizer.betas=[0.5,0.9]",),
@@ -75,9 +75,10 @@ CHANGES = [
 
 
 @pytest.fixture(scope="module")
-def outcome(chat_model, tmp_path_factory):
+def outcome(chat_model, played, tmp_path_factory):
     @functools.cache
     def of(*settings):
+        settings = [setting.replace("PLAYED", str(played)) for setting in settings]
         return runs.outcome(runs.train(tmp_path_factory.mktemp("run"), chat_model, MIXED, *settings))
 
     return of
@@ -139,6 +140,7 @@ def test_a_bad_row_of_data_is_named_before_a_folder_is_made(row, message, tmp_pa
         ({"algorithm.name": "ppx"}, "unknown algorithm 'ppx'"),
         ({"algorithm.name": "toy_envs:Echo"}, "return a sayso.Algorithm, not Echo"),
         ({"algorithm.name": "sft", "env.id": "toy_envs:Mixed"}, "data.path"),
+        ({"algorithm.name": "ilql"}, "data.path"),
         ({"prompt.chat": True}, "no chat template"),
         ({"prompt.template": "glum"}, "glum"),
         ({"model.adapter": "nowhere"}, "model.adapter"),

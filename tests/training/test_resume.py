@@ -83,7 +83,9 @@ def test_sigkill_at_20_random_moments(kind, gpt2_folder, tmp_path):
     ],
     ids=["groups", "ilql", "cloning"],
 )
-def test_raising_updates_extends_a_run(settings, t5_folder, tmp_path):
+def test_raising_updates_extends_a_run(settings, t5_folder, played, tmp_path):
+    if settings.get("algorithm.name") == "ilql":
+        settings = settings | {"data.path": played, "data.batch": 2}
     for updates in (0, 1, 2, 2, 4):
         runs.train(tmp_path / "stepwise", t5_folder, settings, {"updates": updates})
     at_once = runs.train(tmp_path / "at once", t5_folder, settings, {"updates": 4})

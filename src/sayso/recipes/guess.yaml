@@ -19,6 +19,7 @@ policy:
 algorithm:
   name: gigpo
   group_size: 8
+  steps: 1                  # one round of groups an update
   epochs: 1
   minibatch: 48
   gamma: 0.9

@@ -1,6 +1,6 @@
-# flan-t5-small learns TextWorld's generated games, from reward alone. It needs: pip install "sayso[textworld]"
+# flan-t5-small learns TextWorld's generated games. It needs: pip install "sayso[textworld]"
 # A game is generated on first use, in about a second, and kept on disk. `sayso eval` plays other games.
-updates: 12                 # of 16 environments × 8 steps: 1,536 steps in all
+updates: 10                 # of 16 environments × 4 steps: 640 steps in all
 
 model:
   name: google/flan-t5-small
@@ -13,7 +13,7 @@ env:
     rooms: 2
     objects: 4
     quest_length: 2
-    games: 60               # to train on
+    games: 50               # to train on
     eval_games: 50
     max_steps: 10
 
@@ -21,13 +21,16 @@ policy:
   normalise: tokens         # commands differ much in length
 
 algorithm:
-  name: ppo
-  steps: 8
+  name: self_imitation
+  clone_updates: 4          # 256 steps of TextWorld's own solutions come first
+  steps: 4
+  replay:
+    draws: 16
+  gamma: 0.8
+  minibatch: 8
   epochs: 1
-  minibatch: 16
-  gamma: 0.7
-  lam: 0.9
-  entropy: 0.01
+  entropy: 0.1
 
 optimizer:
-  lr: 1.0e-4
+  lr: 2.0e-4
+  decay: 12

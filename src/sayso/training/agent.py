@@ -72,7 +72,7 @@ class Agent(ABC):
         return [0.0] * len(situations)
 
     def appraise(self, steps: Sequence[Step]) -> list[Step]:
-        """Add what learning needs and acting did not: the value after a cut reply, and the reference's view."""
+        """Add what only learning needs: the value after a cut reply, and the reference's view."""
         return list(steps)
 
     def calibrate(self, situations: Sequence[Situation]) -> None:

@@ -70,8 +70,7 @@ def build_stages(config: Config, agent: Agent, envs: Environments, optimiser: Op
         main = Stage(cloning, Transitions(Player(agent, envs), config), DrrnLearner(config, optimiser, agent))
     elif algorithm is None:
         assert isinstance(agent, GuidedAgent)
-        kind, learner = "data" if config.data.path else "groups", IlqlLearner(config, optimiser, agent)
-        main = Stage(cloning, _source(kind, config, agent, envs), learner)
+        main = Stage(cloning, _source("data", config, agent, envs), IlqlLearner(config, optimiser, agent))
     elif algorithm.source == "successes":
         successes = Successes(Player(agent, envs), config)
         main = Stage(cloning, successes, ReplayLearner(config, optimiser, agent, algorithm))
@@ -89,7 +88,7 @@ def build_stages(config: Config, agent: Agent, envs: Environments, optimiser: Op
 def environment_count(config: Config) -> int:
     """`env.count`, raised to a whole group where it is less."""
     algorithm = find_algorithm(config.algorithm.name)
-    grouped = algorithm.source == "groups" if algorithm else config.algorithm.name == "ilql"
+    grouped = algorithm is not None and algorithm.source == "groups"
     return max(config.env.count, config.algorithm.group_size if grouped else 1)
 
 

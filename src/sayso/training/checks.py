@@ -39,6 +39,8 @@ def check_training(config: Config) -> None:
     check_trackers(config.log.trackers)
     settings = config.algorithm
     imitates = settings.name == "sft" or settings.clone_updates > 0
+    if settings.name == "ilql" and not config.data.path:
+        raise UsageError("ilql learns from data with rewards. Set data.path to a file or to a run folder.")
     if config.data.path:
         read_transcripts(config.data, needs_rewards=settings.name == "ilql")
     try:

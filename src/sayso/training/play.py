@@ -14,7 +14,7 @@ from sayso.envs.contract import EVALUATION_SEEDS
 from sayso.errors import UsageError
 from sayso.report import terminal
 from sayso.training.checks import check_playing
-from sayso.training.episodes import Decision, Episode, Step
+from sayso.training.episodes import Decision, Episode
 from sayso.training.origin import find_origin
 from sayso.training.seeds import derive
 from sayso.training.settings import Override

@@ -75,25 +75,40 @@ class Segments(Source):
 
 
 class Groups(Source):
-    """`algorithm.group_size` whole episodes from each seed."""
+    """`algorithm.group_size` whole episodes from each seed, in rounds until there are a segment's steps."""
 
     def __init__(self, player: Player, config: Config, *, bootstrap: bool) -> None:
         self.player = player
         self.config = config
         self.bootstrap = bootstrap
+        self.begun = 0
 
     def collect(self, update: int) -> Batch:
-        seed, size = self.config.seed, self.config.algorithm.group_size
-        groups = self.player.envs.count // size
-        games = self.player.start(
-            {
-                index: (training_seed(seed, update * groups + index // size), derive(seed, index % size))
-                for index in range(groups * size)
-            }
-        )
-        self.player.finish(games)
+        size = self.config.algorithm.group_size
+        count = self.player.envs.count // size * size
+        games: list[Game] = []
+        while sum(len(game.steps) for game in games) < count * self.config.algorithm.steps:
+            games += self._round(count, size)
         episodes = valued(self.player, [(game, 0) for game in games], self.bootstrap)
         return Batch(episodes, episodes)
+
+    def state(self) -> dict[str, Any]:
+        return {"begun": self.begun}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.begun = state["begun"]
+
+    def _round(self, count: int, size: int) -> list[Game]:
+        seed = self.config.seed
+        games = self.player.start(
+            {
+                index: (training_seed(seed, self.begun + index // size), derive(seed, index % size))
+                for index in range(count)
+            }
+        )
+        self.begun += count // size
+        self.player.finish(games)
+        return games
 
 
 def valued(player: Player, parts: list[tuple[Game, int]], bootstrap: bool) -> list[Episode]:
