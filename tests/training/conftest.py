@@ -25,4 +25,6 @@ def chat_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def played(gpt2_folder, tmp_path_factory):
     """A run whose episodes, with chosen and written steps, serve as data."""
-    return runs.train(tmp_path_factory.mktemp("played"), gpt2_folder, {"env.id": "toy_envs:Mixed", "updates": 3})
+    return runs.train(
+        tmp_path_factory.mktemp("played"), gpt2_folder, {"env.id": "toy_envs:Mixed", "updates": 3}
+    )

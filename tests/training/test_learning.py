@@ -110,11 +110,16 @@ def test_ilql_does_better_than_the_data_that_it_imitates(word_model, tmp_path):
     assert low < 0.3
     assert high > 0.8
     assert sayso.evaluate(tmp_path / "run", "algorithm.ilql.guidance=0", episodes=100)["success"] < 0.45
-    assert sayso.evaluate(tmp_path / "run", "algorithm.ilql.guidance=1", "algorithm.ilql.top_k=1")["success"] == 1
+    assert (
+        sayso.evaluate(tmp_path / "run", "algorithm.ilql.guidance=1", "algorithm.ilql.top_k=1")["success"]
+        == 1
+    )
 
 
 def test_ilql_learns_to_choose_from_a_run_of_random_play(gpt2_folder, tmp_path):
-    played = runs.train(tmp_path / "played", gpt2_folder, BIGGER, "policy.kind=random", "policy.calibrate=false", "updates=6")
+    played = runs.train(
+        tmp_path / "played", gpt2_folder, BIGGER, "policy.kind=random", "policy.calibrate=false", "updates=6"
+    )
     settings = {"algorithm.name": "ilql", "data.path": played, "prompt.template": "raw", "optimizer.lr": 3e-3}
     slow = {"optimizer.head_lr": 3e-3, "optimizer.decay": 200, "data.batch": 32, "policy.normalise": "sum"}
     low, high = success_before_and_after(tmp_path / "run", gpt2_folder, 80, settings, slow)

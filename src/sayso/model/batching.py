@@ -10,7 +10,7 @@ from sayso.model.tree import common_length
 class Job(NamedTuple):
     """A context and its candidates, as far as their cost goes."""
 
-    index: int
+    place: int
     context: Ids
     own: int  # the tokens that the candidates add
     longest: int  # the longest sequence
@@ -32,11 +32,11 @@ def cut(batch: Sequence[Encoded], layout: str, budget: int) -> list[list[int]]:
     for family in _families(_jobs(batch, layout), layout):
         limit = budget + max(job.longest for job in family)
         if (cost := _cost(family, previous, layout)) <= room:
-            parts[-1] += [job.index for job in family]
+            parts[-1] += [job.place for job in family]
             room -= cost
         else:
             pieces = list(_pieces(family, layout, limit))
-            parts += [[job.index for job in piece] for piece in pieces]
+            parts += [[job.place for job in piece] for piece in pieces]
             room = budget - _cost(pieces[-1], (), layout)
         previous = family[-1].context
     return parts

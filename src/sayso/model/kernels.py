@@ -42,7 +42,7 @@ def faster_kernels(modules: Iterable[Any]) -> list[tuple[nn.Module, Kernel]]:
 @lru_cache
 def prefers_onednn() -> bool:
     """torch multiplies float32 with MKL, which leaves AMD's AVX-512 unused. oneDNN uses it."""
-    abilities = getattr(torch.cpu, "get_capabilities", dict)()
+    abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return (
         "AMD" in abilities.get("cpu_name", "")
         and torch.backends.cpu.get_cpu_capability() == "AVX512"

@@ -33,7 +33,9 @@ class Stack:
         self.runner = runner
         self.takes_positions = "position_ids" in inspect.signature(module.forward).parameters
         self.table = None if self.takes_positions else getattr(module, "embed_positions", None)
-        self.biased = [m for m in module.modules() if getattr(m, "has_relative_attention_bias", False)]
+        self.biased: list[Any] = [
+            m for m in module.modules() if getattr(m, "has_relative_attention_bias", False)
+        ]
 
     def inputs(self, tokens: np.ndarray, depths: np.ndarray, prefix: str = "") -> dict[str, Any]:
         ids = self.runner.tensor(tokens[None])
@@ -118,7 +120,7 @@ class Packed:
         return take(states.squeeze(0), read)
 
     def _skipping(self, read: np.ndarray, length: int) -> list[Patch]:
-        layers = self.last_layers if 2 * len(read) < length else []
+        layers: list[Any] = self.last_layers if 2 * len(read) < length else []
         return [(layer, "forward", partial(_only_at, read, layer.forward)) for layer in layers]
 
     def _encoding(self, sources: dict[Ids, int], cache: Cache | None, recompute: bool) -> Encoding:
@@ -140,7 +142,7 @@ class Packed:
             positions(lengths),
         )
         with self.runner.running(partial(self.encoder.planned, plan, depths), recompute, cache):
-            return self.runner.anatomy.encoder(**self.encoder.inputs(np.concatenate(sources), depths))
+            return self.runner.anatomy.stacks[0](**self.encoder.inputs(np.concatenate(sources), depths))
 
 
 def _place(tree: Tree, store: KeyValues | None) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,7 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
     undo = []
     try:
         for owner, name, value in patches:
-            attributes = vars(owner)
+            attributes = owner.__dict__
             undo.append((attributes, name, attributes.get(name, _ABSENT)))
             attributes[name] = value
         yield

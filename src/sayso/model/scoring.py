@@ -48,7 +48,8 @@ def score_batch(
     """Run a batch in packs of `budget` tokens. If `bounded`, several packs do not keep their activations."""
     if not batch:
         reduced = [*request.reduce, *(["kl"] if request.kl_to else [])]
-        heads = {name: [] for name in request.token_heads} | dict.fromkeys(request.heads, torch.zeros(0))
+        heads: dict[str, Any] = {name: [] for name in request.token_heads}
+        heads |= dict.fromkeys(request.heads, torch.zeros(0))
         return Output([], [], heads, {name: [] for name in reduced})
     # A context without candidates is still run, for its heads.
     pairs = [(context, candidate) for context, candidates in batch for candidate in candidates or [()]]

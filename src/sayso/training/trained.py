@@ -68,7 +68,10 @@ def load(model: Any, tokenizer: Any = None, **options: Any) -> sayso.model.Langu
     agent = language_agent(origin)
     if tokenizer is None and options.keys() <= KEEP_THE_MODEL:
         return agent.lm
-    own = {"special_tokens": origin.config.model.special_tokens, "heads": dict(agent.lm.heads)}
+    own: dict[str, Any] = {
+        "special_tokens": origin.config.model.special_tokens,
+        "heads": dict(agent.lm.heads),
+    }
     return sayso.model.load(merged(agent.lm.model), tokenizer or agent.lm.tokenizer, **(own | options))
 
 
