@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/sayso eval runs/demo --episodes 200
 
 test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

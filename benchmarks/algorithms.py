@@ -8,7 +8,7 @@ import sayso
 
 TASK = "model.name=distilbert/distilgpt2 model.train_blocks=2 env.id=sayso/NamedDoor-v0 algorithm.steps=1"
 UPDATES = 12
-RANDOM = "policy.kind=random policy.calibrate=false env.id=sayso/NamedDoor-v0 updates=2"
+RANDOM = "policy.kind=random env.id=sayso/NamedDoor-v0 updates=2"
 
 for name in sys.argv[1:] or ["ppo", "grpo", "rloo", "gigpo", "rft", "sft", "ilql"]:
     success = []

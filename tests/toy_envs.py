@@ -32,6 +32,11 @@ class Echo(gym.Env):
         return self.word
 
 
+class ChosenEcho(Echo):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"actions": ["red", "blue", "go good"]}
+
+
 class Mixed(gym.Env):
     """Chosen and written steps by turns, in episodes of different lengths that end or are cut."""
 

@@ -1,5 +1,7 @@
 """The `sayso` command. Each subcommand imports what it needs, so that mistakes are reported at once."""
 
+import atexit
+import gc
 import json
 import logging
 import os
@@ -164,6 +166,7 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("sayso").setLevel(logging.INFO)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    atexit.register(gc.freeze)  # collecting torch's and transformers' objects at exit takes two seconds
     try:
         app(prog_name="sayso")
     except SaysoError as error:

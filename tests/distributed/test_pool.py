@@ -16,8 +16,6 @@ from sayso import SaysoError, UsageError
 CONTEXTS = ["Goal: open the red door", "You see a ball", "Action:"]
 CANDIDATES = [" turn left", " go forward"]
 
-pytestmark = pytest.mark.xdist_group("pool")
-
 
 def children():
     return {child.pid for child in psutil.Process().children()}

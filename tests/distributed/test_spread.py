@@ -18,8 +18,6 @@ from sayso.distributed.spread import load_spread, spread
 from sayso.distributed.state import copy_into, full_tensor, local_part
 from sayso.distributed.team import join
 
-pytestmark = pytest.mark.xdist_group("spread")
-
 WORKERS = 3
 CONTEXTS = [[5, 6, 7, 8], [9], [5, 6, 7, 8, 1, 2], [0] * 23, [4, 4, 3], [9], [7, 1, 7, 1, 7]]
 CANDIDATES = [[[1, 2], [0]], [[3]], [[4, 5, 6]] + [[n, n, n] for n in range(9)], [[2]], [], [[3]], [[8]]]

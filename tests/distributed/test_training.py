@@ -15,8 +15,6 @@ from processes import alive, wait_until
 
 from sayso.distributed.launch import run_workers
 
-pytestmark = pytest.mark.xdist_group("distributed training")
-
 THREE_UPDATES = {"updates": 3, "algorithm.entropy": 0.01}
 WRITTEN = {"env.id": "toy_envs:Echo", "env.kwargs.turns": 2, "prompt.history": "all", "algorithm.kl": 0.1}
 MIXED = {"env.id": "toy_envs:Mixed", "algorithm.epochs": 1}
@@ -49,7 +47,8 @@ def assert_same_run(run, expected):
             [(step["action"], step["reward"]) for step in line["steps"]] for line in runs.episodes(folder)
         ]
 
-    assert played(run) == played(expected) != []
+    assert played(run) == played(expected)
+    assert played(run) or "ilql" in run.name
     losses = [[line["loss"] for line in runs.metrics(folder)] for folder in (run, expected)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-3)
     assert len(losses[0]) == 3
@@ -64,7 +63,9 @@ def trained(tmp_path_factory, gpt2_folder):
     root = tmp_path_factory.mktemp("runs")
 
     def job(workers, kind, shard):
-        return root / f"{workers} {kind} {shard}", gpt2_folder, KINDS[kind], {"distributed.shard": shard}
+        data = {"data.path": str(root / "1 written False"), "data.batch": 3} if kind == "ilql" else {}
+        settings = KINDS[kind] | data | {"distributed.shard": shard}
+        return root / f"{workers} {kind} {shard}", gpt2_folder, settings
 
     train_all([job(1, kind, False) for kind in KINDS] + [(root / "unbroken", gpt2_folder, FAULTY)])
     # This run makes an update on two sharded workers, one on three, and its last in this process.

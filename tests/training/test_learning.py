@@ -116,12 +116,11 @@ def test_ilql_does_better_than_the_data_that_it_imitates(word_model, tmp_path):
     )
 
 
-def test_ilql_learns_to_choose_from_a_run_of_random_play(gpt2_folder, tmp_path):
-    played = runs.train(
-        tmp_path / "played", gpt2_folder, BIGGER, "policy.kind=random", "policy.calibrate=false", "updates=6"
-    )
-    settings = {"algorithm.name": "ilql", "data.path": played, "prompt.template": "raw", "optimizer.lr": 3e-3}
-    slow = {"optimizer.head_lr": 3e-3, "optimizer.decay": 200, "data.batch": 32, "policy.normalise": "sum"}
-    low, high = success_before_and_after(tmp_path / "run", gpt2_folder, 80, settings, slow)
+def test_ilql_learns_to_choose_from_a_run_of_random_play(word_model, tmp_path):
+    task = {"env.id": "toy_envs:ChosenEcho", "prompt.template": "raw"}
+    played = runs.train(tmp_path / "played", word_model, BIGGER, task, "policy.kind=random")
+    settings = {"algorithm.name": "ilql", "data.path": played, "data.batch": 16, "optimizer.lr": 3e-3}
+    rates = {"optimizer.head_lr": 3e-3, "optimizer.decay": 300}
+    low, high = success_before_and_after(tmp_path / "run", word_model, 120, task, settings, rates)
     assert low < 0.5
-    assert high > 0.7
+    assert high > 0.75

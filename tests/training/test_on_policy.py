@@ -160,3 +160,13 @@ def test_live_tensors_stay_flat(gpt2_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("sayso.training.progress._line", count)
     runs.train(tmp_path, gpt2_folder, MIXED, {"updates": 30, "checkpoint.every": 0, "algorithm.epochs": 1})
     assert counts[1] <= counts[0]
+
+
+@pytest.mark.parametrize("name", ["ppo", "grpo"])
+@pytest.mark.parametrize("env", ["toy_envs:Echo", "toy_envs:Corridor"])
+def test_without_any_reward_a_kl_penalty_moves_nothing(name, env, gpt2_folder, tmp_path):
+    unpaid = {"words": ["unsayable"]} if "Echo" in env else {"reward": 0.0}
+    settings = {"env": {"id": env, "kwargs": unpaid, "max_steps": 3}, "prompt.history": "all"}
+    algorithm = {"algorithm": {"name": name, "kl": 0.1, "entropy": 0}}
+    run = runs.train(tmp_path, gpt2_folder, settings, algorithm)
+    assert [line["grad_norm"] for line in runs.metrics(run)] == [0, 0]

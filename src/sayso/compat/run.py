@@ -6,12 +6,12 @@ python -m sayso.compat.run NAME script.py [args]
 import importlib
 import os
 import pkgutil
-import runpy
 import sys
 
 from sayso.compat.classic.engine import TIMEOUT
 from sayso.compat.departed import restore_departed_names
 from sayso.distributed.team import join
+from sayso.distributed.worker import run_as_main
 from sayso.errors import SaysoError, UsageError
 
 NAMES = ("trl", "trlx")
@@ -33,14 +33,8 @@ def run(arguments: list[str]) -> None:
         raise UsageError(f"The script {script} does not exist.")
     stand_in(name)
     restore_departed_names()
-    sys.argv = arguments[1:]
-    sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
     with join(TIMEOUT):  # so that an error in one process is reported as that error
-        try:
-            runpy.run_path(script, run_name="__main__")
-        except SystemExit as end:
-            if end.code:
-                raise
+        run_as_main(arguments[1:])
 
 
 if __name__ == "__main__":

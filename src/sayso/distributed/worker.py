@@ -1,6 +1,7 @@
 """A worker process: it runs the jobs that its launcher sends, and answers each with a result or a failure."""
 
 import faulthandler
+import gc
 import logging
 import os
 import pickle
@@ -37,12 +38,16 @@ def run_with_log(level: int, function: Callable[[Any], Any], argument: Any) -> A
     if os.environ["RANK"] == "0":
         logging.basicConfig(format="%(message)s")
     logging.getLogger("sayso").setLevel(level if os.environ["RANK"] == "0" else max(level, logging.WARNING))
-    return function(argument)
+    try:
+        return function(argument)
+    finally:
+        gc.freeze()  # the process ends next, and collecting would delay that by seconds
 
 
 def run_as_main(arguments: Sequence[str]) -> None:
     """Does what `python script.py ...` or `python -m module ...` would."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    gc.freeze()  # the libraries so far are no garbage, and searching them at exit takes seconds
     try:
         if arguments[0] == "-m":
             sys.argv = list(arguments[1:])

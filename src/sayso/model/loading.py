@@ -50,7 +50,6 @@ def load(
     _check_choice("precision", precision, devices.PRECISIONS)
     _check_choice("truncate", truncate, (None, "left", "right"))
     _check_choice("layout", layout, (None, "tree", "shared_encoder", "rows"))
-    _check_choice("freeze_embeddings", freeze_embeddings, (True, False, "auto"))
     _check_choice("freeze_embeddings", freeze_embeddings, (False, True, "auto"))
     _check_choice("quantize", quantize, (None, "nf4"))
     if (token_budget is not None and token_budget < 1) or cache_mb < 0:

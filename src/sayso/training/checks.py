@@ -37,6 +37,7 @@ def check_playing(config: Config, *, expert: bool = False) -> View:
 
 def check_training(config: Config) -> None:
     check_trackers(config.log.trackers)
+    check_baseline(config)
     settings = config.algorithm
     imitates = settings.name == "sft" or settings.clone_updates > 0
     if settings.name == "ilql" and not config.data.path:

@@ -18,6 +18,8 @@ from sayso.training.config import Config
 from sayso.training.contexts import Context, Contexts
 from sayso.training.episodes import Decision, Ids, Situation, Step
 
+_ROUNDING = 1e-4  # of a float32 log-probability, between two passes that batch it differently
+
 
 class LanguageAgent(Agent):
     def __init__(self, lm: LanguageModel, reference: LanguageModel | None, config: Config) -> None:
@@ -74,7 +76,7 @@ class LanguageAgent(Agent):
                     logprobs = self.logits(
                         out.scores[index], step.view.actions, decision.options
                     ).log_softmax(-1)
-                decisions[index] = replace(decision, reference=tuple(logprobs.tolist()))
+                decisions[index] = replace(decision, reference=_without_rounding(logprobs, decision))
         return [replace(step, decision=decision) for step, decision in zip(steps, decisions, strict=True)]
 
     @torch.no_grad()
@@ -214,6 +216,14 @@ class LanguageAgent(Agent):
 
 def _decision(action: str, context: Context, **known: Any) -> Decision:
     return Decision(action, context.text, context.continues, context.ids, context.options, **known)
+
+
+def _without_rounding(reference: Tensor, decision: Decision) -> tuple[float, ...]:
+    """Before any reward comes, whitening would blow a penalty of mere rounding up into a full gradient."""
+    own = decision.logprobs if decision.choice is None else decision.distribution
+    if not own or (reference.cpu() - torch.tensor(own)).abs().max() > _ROUNDING:
+        return tuple(reference.tolist())
+    return own
 
 
 def _token_entropy(logprobs: Tensor) -> Tensor:

@@ -123,7 +123,8 @@ class PolicyLearner(Learner):
             raise UsageError(f"the loss of {self.settings.name} must give one number a move, not their mean")
         losses = losses - self.settings.entropy * now.entropy
         if not self.algorithm.critic:
-            losses = losses + self.settings.kl * now.kl
+            # Where no reward pulls, Adam would turn the gradient of a rounding error into whole steps.
+            losses = losses + self.settings.kl * now.kl.where(now.kl > 1e-6, 0)
         watched = {"entropy": now.entropy}
         if self.algorithm.source != "demonstrations":
             watched["ratio_error"] = (now.logprobs - old_logprobs).expm1().abs()
