@@ -1,5 +1,6 @@
 """The stand-ins that `sayso launch --as` installs, and the example programs under them."""
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -42,6 +43,16 @@ def test_a_submodule_is_ours_once_and_a_missing_one_is_named(name):
     assert sys.modules[f"{name}.{submodule}"] is sys.modules[f"sayso.compat.{name}.{submodule}"]
     with pytest.raises(ModuleNotFoundError, match=f"{name}.extras"):
         __import__(f"{name}.extras")
+
+
+def test_cuda_is_not_started_before_the_script_chooses_its_gpus(monkeypatch):
+    seen = []
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr("sayso.compat.run.stand_in", lambda _: seen.append(dict(os.environ)))
+    monkeypatch.setattr("sayso.compat.run.restore_departed_names", list)
+    monkeypatch.setattr("sayso.compat.run.run_as_main", list)
+    run(["trl", __file__])
+    assert seen == [{"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}]
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,8 @@ def run(arguments: list[str]) -> None:
     name, script = arguments[:2]
     if not os.path.isfile(script):
         raise UsageError(f"The script {script} does not exist.")
+    # Asking about GPUs must not start CUDA, or the script's own CUDA_VISIBLE_DEVICES would come too late.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     stand_in(name)
     restore_departed_names()
     with join(TIMEOUT):  # so that an error in one process is reported as that error

@@ -1,5 +1,6 @@
 """Configs, and the devices and models that they lead to."""
 
+import fractions
 import os
 import sys
 from contextlib import ExitStack
@@ -270,3 +271,30 @@ def test_a_wrong_model_is_named(build, gpt2_folder):
         build(config_v2(gpt2_folder, model_type="seq2seq"))
     with pytest.raises(UsageError, match="model_path is not set"):
         build(config_v2("???"))
+
+
+def test_pickled_weights_load_without_remote_code_and_objects_are_refused(build, tmp_path):
+    tok = tiny.tokenizer()
+    model = tiny.gpt2(tok, seed=3)
+    model.config.save_pretrained(tmp_path)
+    tok.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    torch.testing.assert_close(build(config_v2(str(tmp_path)))._LLM_model.state_dict(), model.state_dict())
+    torch.save(model.state_dict() | {"note": fractions.Fraction(1, 3)}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(UsageError, match="Cannot load the model"):
+        build(config_v2(str(tmp_path)))
+
+
+def test_an_adapter_is_no_model_path(build, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "base"}')
+    with pytest.raises(UsageError, match=r"model_path is an adapter\. Give base"):
+        build(config_v2(str(tmp_path)))
+
+
+def test_a_missing_meeting_address_fails_only_with_multinode():
+    unset = {
+        "multinode_args": dict.fromkeys(["main_process_ip", "main_process_port", "experiment_id"], "???")
+    }
+    assert part_v3(read_settings(config_v3(setup=unset)), ExitStack()).ranks == range(2)
+    with pytest.raises(UsageError, match="needs main_process_ip and main_process_port"):
+        part_v3(read_settings(config_v3(setup=unset | {"multinode": True})), ExitStack())

@@ -1,4 +1,5 @@
 import fractions
+import sys
 
 import peft
 import pytest
@@ -88,6 +89,21 @@ def test_an_8_bit_model_trains_its_adapter(tok, tmp_path, build, batch):
     assert body.transformer.h[0].mlp.c_fc.weight.dtype == torch.int8
     trainer = build(body, peft_config=peft.LoraConfig(task_type="CAUSAL_LM"), learning_rate=0.01)
     assert abs(trainer.step(*batch)["objective/kl"]) < 1e-4 < abs(trainer.step(*batch)["objective/kl"])
+
+
+def test_two_kinds_of_quantization_are_refused(gpt2_folder):
+    with pytest.raises(UsageError, match="either quantization_config"):
+        Model.from_pretrained(gpt2_folder, load_in_8bit=True, quantization_config={"load_in_4bit": True})
+
+
+def test_an_adapter_imports_bitsandbytes_without_its_hub_kernel(gpt2_folder, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    kernels = []
+    monkeypatch.setattr(
+        "sayso.model.adapters.import_extra", lambda *_: kernels.append(sys.modules["kernels"])
+    )
+    Model.from_pretrained(gpt2_folder, peft_config=lora())
+    assert kernels == [None]
 
 
 def test_an_unknown_argument_is_refused_by_name(gpt2_folder, tok):

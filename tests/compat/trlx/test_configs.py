@@ -98,3 +98,9 @@ def test_a_misspelt_attribute_is_refused(configure):
 def test_bad_data_is_named(configure, method, arguments, message):
     with pytest.raises(ValueError, match=message):
         trlx.train(**arguments, config=configure(method))
+
+
+def test_the_keys_of_a_nested_dict_stay_whole(configure):
+    extra = {"device_map": {"transformer.h": 0}, "max_memory": {0: "1GB"}}
+    for changes in ({"model": {"model_extra_configs": extra}}, {"model.model_extra_configs": extra}):
+        assert configure("ppo").evolve(**changes).model.model_extra_configs == extra

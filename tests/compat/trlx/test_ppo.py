@@ -113,6 +113,12 @@ def test_scores_are_clipped_then_scaled(run, changes, deviation):
     assert found == pytest.approx([0, 0, 10, -2, 1, 0], abs=1e-4)
 
 
+def test_a_reward_models_column_of_scores_joins_the_last_token(run):
+    fixed = {"method__gen_kwargs__min_new_tokens": 3, "train__total_steps": 1}
+    _, rollouts = run(lambda samples, **_: torch.ones(len(samples), 1), **fixed)
+    assert rollouts[0]["rewards"] == pytest.approx([0, 0, 1], abs=1e-4)
+
+
 def test_the_kl_weight_adapts_after_each_pass(run):
     settings = {"method__target": 6, "method__horizon": 8, "train__batch_size": 2, "train__total_steps": 5}
     assert run(**settings)[0].kl_ctl.value == pytest.approx(0.001 * (1 - 0.2 * 2 / 8) ** 2)

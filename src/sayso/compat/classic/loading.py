@@ -5,6 +5,7 @@ import os
 import pickle
 import zipfile
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from transformers.utils import cached_file
 
 from sayso.errors import UsageError
-from sayso.importing import import_extra
+from sayso.model.adapters import import_bitsandbytes
 from sayso.model.sources import reading
 
 HEADS_FILE = "heads.safetensors"
@@ -33,7 +34,9 @@ def translated(options: Mapping[str, Any]) -> dict[str, Any]:
     options["dtype"] = options.get("dtype") or torch.float32
     quantization = {name: options.pop(name) for name in list(options) if name.startswith(_QUANTIZATION)}
     if quantization.get("load_in_8bit") or quantization.get("load_in_4bit"):
-        import_extra("bitsandbytes", "quantize")
+        if options.get("quantization_config") is not None:
+            raise UsageError("Pass either quantization_config, or load_in_8bit or load_in_4bit.")
+        import_bitsandbytes()
         options["quantization_config"] = transformers.BitsAndBytesConfig(**quantization)
     if not torch.accelerator.is_available():
         options["device_map"] = _on_cpu(options.get("device_map"))
@@ -45,6 +48,12 @@ def _on_cpu(device_map: Any) -> Any:
     if isinstance(device_map, dict):
         return {module: _on_cpu(device) for module, device in device_map.items()}
     return "cpu" if isinstance(device_map, int) else device_map
+
+
+def _prepare_peft() -> None:
+    """A new adapter imports bitsandbytes, which left to itself may fetch a kernel from the hub."""
+    if find_spec("bitsandbytes"):
+        import_bitsandbytes()
 
 
 def _find(name: str, file: str, options: Mapping[str, Any]) -> Any:
@@ -113,6 +122,7 @@ def load_model(source: Any, auto_class: Any, options: Mapping[str, Any], is_trai
             if not base_name:
                 raise UsageError(f"{adapter} names no base model. Set its base_model_name_or_path.")
             base = load_model(base_name, auto_class, options, is_trainable)
+            _prepare_peft()
             return peft.PeftModel.from_pretrained(base, source, is_trainable=is_trainable)
         try:
             return _whole_model(source, auto_class, options)
@@ -147,4 +157,5 @@ def with_adapter(model: Any, peft_config: Any) -> Any:
         # The config asks for an adapter to train, and the saved one continues in its place.
         model.set_requires_grad(model.active_adapter)
         return model
+    _prepare_peft()
     return peft.get_peft_model(model, peft_config)

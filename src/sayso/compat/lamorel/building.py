@@ -17,8 +17,7 @@ from sayso.compat.lamorel.plugins import Plugins
 from sayso.compat.lamorel.settings import ModelV2, ModelV3, Settings, SettingsV2
 from sayso.compat.lamorel.wrapper import Wrapper
 from sayso.errors import UsageError
-from sayso.importing import import_extra
-from sayso.model import devices, sources
+from sayso.model import adapters, devices, sources
 
 Model = ModelV2 | ModelV3
 
@@ -78,6 +77,10 @@ def _read(chosen: Model, gpus: list[int], key: str) -> tuple[Any, Any]:
         raise UsageError(f"{key}.model_path is not set. Give a model's name or folder.")
     nearby = Path(handover().start, chosen.model_path).expanduser()
     name = str(nearby) if nearby.is_dir() else chosen.model_path
+    if base := sources.adapter_base(name):
+        raise UsageError(
+            f"{key}.model_path is an adapter. Give {base}, and add the adapter in an initializer."
+        )
     options = dict(chosen.constructor_kwargs) if isinstance(chosen, ModelV3) else {}
     trusted = bool(options.pop("trust_remote_code", chosen.trust_remote_code))
     dtype = options.pop("dtype", options.pop("torch_dtype", torch.float32))
@@ -89,8 +92,15 @@ def _read(chosen: Model, gpus: list[int], key: str) -> tuple[Any, Any]:
     if chosen.load_in_4bit:
         options = _four_bits(chosen, gpus, key) | options
     tokenizer = sources.read_tokenizer(name, trusted)
-    model = sources.read_model(name, dtype, chosen.pretrained, trusted, **options)
-    if not chosen.pretrained:
+    if chosen.pretrained:
+        # OPT and users' older folders have only pytorch_model.bin, which the core ties to remote code.
+        auto = transformers.AutoModelForSeq2SeqLM if kind == "seq2seq" else transformers.AutoModelForCausalLM
+        with sources.reading("model", name):
+            model = auto.from_pretrained(
+                name, dtype=dtype, trust_remote_code=trusted, **{"weights_only": True, **options}
+            )
+    else:
+        model = sources.read_model(name, dtype, False, trusted, **options)
         _untie_as_configured(model)
     if "device_map" not in options:
         place(model, gpus)
@@ -109,7 +119,7 @@ def place(model: Any, gpus: list[int]) -> None:
 def _four_bits(chosen: Model, gpus: list[int], key: str) -> dict[str, Any]:
     if not chosen.pretrained:
         raise UsageError(f"{key}.load_in_4bit needs pretrained weights.")
-    import_extra("bitsandbytes", "quantize")
+    adapters.import_bitsandbytes()
     quantization = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",

@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -129,6 +130,12 @@ class Multinode(Section):
     main_process_ip: str | None = None
     main_process_port: Port | None = None
     experiment_id: str | int | None = None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _unset(cls, value: Any) -> Any:
+        """`???` fails only when read, and only `multinode` reads these."""
+        return None if value == "???" else value
 
 
 class ProcessesV3(Section):

@@ -9,6 +9,7 @@ from sayso.compat.classic.engine import Engine
 from sayso.compat.trlx.data.configs import TRLConfig
 from sayso.errors import UsageError
 from sayso.importing import import_extra
+from sayso.model.adapters import import_bitsandbytes
 
 OPTIMIZERS = {
     "adam": "Adam",
@@ -26,6 +27,7 @@ def build_optimizer(config: TRLConfig, engine: Engine) -> tuple[torch.optim.Opti
     if name.endswith("_bnb"):
         if engine.sharded:
             raise UsageError(f"optimizer.name: {name} is not supported with sharded weights. Use adamw.")
+        import_bitsandbytes()
         library = import_extra("bitsandbytes", "quantize").optim
     try:
         optimizer = engine.optimizer(getattr(library, OPTIMIZERS[name]), **config.optimizer.kwargs)

@@ -46,4 +46,7 @@ def checked_rewards(source: str, rewards: Any, per_token: bool = False) -> list[
                 f"{source}: the reward of sample {index} is {reward!r:.60}, not a finite number."
             )
         checked.append(numbers if is_list and per_token else numbers[0])
+    # A reward model's logits, [B, 1], are one score for each sample and not for its first token.
+    if all(len(reward) == 1 for reward in checked if isinstance(reward, list)):
+        return [reward[0] if isinstance(reward, list) else reward for reward in checked]
     return checked

@@ -79,10 +79,11 @@ def _copied(value: Any) -> Any:
     return list(value) if isinstance(value, list) else value
 
 
-def _merge(target: dict[str, Any], changes: Mapping[str, Any]) -> None:
+def _merge(target: dict[str, Any], changes: Mapping[str, Any], dotted: bool = True) -> None:
     """Apply nested or dotted changes. The sections refuse unknown keys when they are built."""
     for key, value in changes.items():
-        head, dot, rest = key.partition(".")
+        # The keys of a nested dict, such as a device map's, stay whole.
+        head, dot, rest = key.partition(".") if dotted else (key, "", "")
         if dot:
             value = {rest: value}
         if not isinstance(value, Mapping):
@@ -92,7 +93,7 @@ def _merge(target: dict[str, Any], changes: Mapping[str, Any]) -> None:
             if dot and target.get(head) is not None:
                 raise UsageError(f"Cannot set {key!r}, because {head!r} is not a dict.")
             target[head] = {}
-        _merge(target[head], value)
+        _merge(target[head], value, dotted=bool(dot))
 
 
 @dataclass
