@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from processes import alive, recorded_pids, wait_until
 
@@ -67,6 +68,17 @@ def test_optional_methods_may_be_absent():
     assert batch.snapshot([0]) == {0: None}
     with pytest.raises(UsageError, match="has no expert"):
         batch.expert([0])
+
+
+def test_a_snapshot_is_a_copy_that_json_can_hold(monkeypatch):
+    state = {"path": [np.int64(1)]}
+    monkeypatch.setattr("scripted_envs.Counter.snapshot", lambda self: state)
+    batch = EnvBatch("scripted_envs:Counter", {}, [0])
+    taken = batch.snapshot([0])[0]
+    state["path"].append({2})
+    assert (taken, type(taken["path"][0])) == ({"path": [1]}, int)
+    with pytest.raises(UsageError, match="snapshot: it must return a JSON value"):
+        batch.snapshot([0])
 
 
 def test_a_dead_process_is_named_and_the_others_end(tmp_path):

@@ -70,6 +70,8 @@ def test_alternative_columns_and_values_that_are_lists():
         ("a.csv", "prompt,Prompt\na,b\n", "the column 'prompt' twice"),
         ("a.jsonl", '{"prompt": "a"}\n\n{"text": "b"}', "line 3 has no column 'prompt'. It has 'text'"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": ', "line 2 is not valid JSON"),
+        ("a.jsonl", r'"\ud83d\ude00"' + "\n" + r'"cut \ud83d"', r"line 2 holds '\ud83d'"),
+        ("a.json", '{\n  "prompts": ["a"]\n}', "give a list of rows"),
         ("a.jsonl", "7", "line 1 must be a string or an object"),
         ("a.txt", "Café".encode("latin-1"), "not UTF-8"),
         ("a.txt", "hi".encode("utf-16-le"), "not UTF-8"),

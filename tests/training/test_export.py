@@ -120,3 +120,20 @@ def test_a_run_folder_of_format_1_opens_resumes_and_exports(tmp_path, monkeypatc
     resumed = runs.metrics(sayso.train("run", updates=3))
     assert [line["update"] for line in resumed] == [1, 2, 3]
     assert resumed[-1] == pytest.approx(expected["third_update"], abs=1e-4)
+
+
+def test_an_adapter_is_exported_alone_only_with_the_base_that_peft_would_load(gpt2_folder, tmp_path):
+    first = runs.train(tmp_path / "first", gpt2_folder, "updates=0", "model.lora.rank=2")
+    continued = runs.train(
+        tmp_path / "continued", sayso.export(first, tmp_path / "a", adapter=True), "updates=0"
+    )
+    assert (sayso.export(continued, tmp_path / "b", adapter=True) / "adapter_config.json").exists()
+    stacked = runs.train(tmp_path / "stacked", first, "updates=0", "model.lora.rank=2")
+    with pytest.raises(sayso.UsageError, match="PEFT cannot load"):
+        sayso.export(stacked, tmp_path / "c", adapter=True)
+
+
+def test_a_model_beside_another_trainers_files_is_no_run(gpt2_folder, tmp_path):
+    folder = shutil.copytree(gpt2_folder, tmp_path / "model")
+    (folder / "config.yaml").write_text("epochs: 3")
+    assert probabilities(folder) == probabilities(gpt2_folder)

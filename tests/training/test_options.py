@@ -2,9 +2,11 @@
 
 import functools
 import json
+import shutil
 
 import pytest
 import runs
+import tiny
 
 import sayso
 
@@ -149,3 +151,52 @@ def test_a_bad_row_of_data_is_named_before_a_folder_is_made(row, message, tmp_pa
 def test_settings_that_cannot_work_are_refused(settings, message, gpt2_folder, tmp_path):
     with pytest.raises(sayso.UsageError, match=message):
         runs.train(tmp_path, gpt2_folder, settings)
+
+
+def test_a_model_that_cannot_take_the_prompt_is_refused(tmp_path):
+    tok = tiny.tokenizer()
+    tiny.gpt2(tok).save_pretrained(tmp_path / "model")
+    with pytest.raises(sayso.UsageError, match="no tokenizer"):
+        runs.train(tmp_path / "run", tmp_path / "model")
+    tok.chat_template = "{{ raise_exception('System role not supported') }}"
+    tok.save_pretrained(tmp_path / "model")
+    with pytest.raises(sayso.UsageError, match="System role not supported"):
+        runs.train(tmp_path / "run", tmp_path / "model", "prompt.system=hello")
+
+
+def test_a_models_own_code_runs_when_trusted(gpt2_folder, tmp_path):
+    folder = shutil.copytree(gpt2_folder, tmp_path / "model")
+    (folder / "own.py").write_text(
+        "from transformers import GPT2Config, GPT2LMHeadModel\n"
+        "class Config(GPT2Config):\n    model_type = 'trusted'\n"
+        "class Model(GPT2LMHeadModel):\n    config_class = Config\n"
+    )
+    classes = '"trusted", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}'
+    (folder / "config.json").write_text((folder / "config.json").read_text().replace('"gpt2"', classes))
+    with pytest.raises(sayso.UsageError, match="trust_remote_code"):
+        runs.train(tmp_path / "run", folder)
+    assert runs.metrics(runs.train(tmp_path / "run", folder, "model.trust_remote_code=true", "updates=1"))
+
+
+def test_a_recipe_that_clones_serves_an_environment_without_an_expert(gpt2_folder, tmp_path, caplog):
+    settings = {**runs.SMALL, "model.name": gpt2_folder, "env.id": "toy_envs:Mixed", "updates": 1}
+    with pytest.raises(sayso.UsageError, match="no expert"):
+        sayso.train("redball", settings, "algorithm.clone_updates=8", output=tmp_path)
+    assert (
+        "clone_updates: 0" in (sayso.train("redball", settings, output=tmp_path) / "config.yaml").read_text()
+    )
+    assert "no expert to clone" in caplog.text
+    cloning = sayso.train("redball", settings, "env.id=toy_envs:Echo", updates=0, output=tmp_path / "echo")
+    assert "clone_updates: 8" in (cloning / "config.yaml").read_text()
+
+
+def test_truncation_learns_the_start_of_a_text_that_is_longer_than_the_window(tmp_path):
+    tok = tiny.tokenizer()
+    model = tiny.save(tmp_path / "model", tiny.gpt2(tok, n_positions=32), tok)
+
+    def loss(name, text):
+        (tmp_path / f"{name}.txt").write_text(text)
+        data = {"algorithm.name": "sft", "data.path": tmp_path / f"{name}.txt", "data.batch": 1, "updates": 1}
+        return runs.metrics(runs.train(tmp_path / name, model, data, "model.truncate=right"))[0]["loss"]
+
+    assert loss("a", "zq" * 20 + " good") == loss("b", "zq" * 30) != loss("c", "z" * 60)

@@ -84,3 +84,18 @@ def test_quickstart_stops_by_6144_steps():
 def test_every_key_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text(encoding="utf-8")
     assert [key for key in known_keys() if f"`{key}`" not in page] == []
+
+
+def test_a_run_folder_as_a_recipe_goes_on_where_it_now_is(tmp_path):
+    (tmp_path / "checkpoints" / "update-000000").mkdir(parents=True)
+    (tmp_path / "config.yaml").write_text(to_yaml(load_config("quickstart", ["output=elsewhere"])))
+    assert load_config(tmp_path / "config.yaml").output == "elsewhere"
+    (tmp_path / "checkpoints" / "update-000000" / "state.json").touch()
+    assert load_config(tmp_path).output == str(tmp_path)
+    assert load_config(tmp_path, ["output=~/other"]).output == str(Path.home() / "other")
+
+
+def test_keys_that_are_numbers_stay_numbers(tmp_path):
+    kwargs = {"pay": {0: 1.5, "1": [{2: None, "a": 3}]}}
+    (tmp_path / "config.yaml").write_text(to_yaml(load_config("quickstart", [{"env.kwargs": kwargs}])))
+    assert load_config(tmp_path / "config.yaml").env.kwargs == kwargs

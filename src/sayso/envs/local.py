@@ -1,5 +1,6 @@
 """Environments that run in this process, with every answer validated."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -43,7 +44,7 @@ class LocalEnvs:
     def snapshot(self, indices: Iterable[int]) -> dict[int, Any]:
         methods = {index: optional_method(self._envs[index], "snapshot") for index in indices}
         with blame(f"{self._name}: snapshot"):
-            return {index: method() if method else None for index, method in methods.items()}
+            return {index: _as_json(method()) if method else None for index, method in methods.items()}
 
     def close(self) -> None:
         envs, self._envs = self._envs, {}
@@ -74,6 +75,17 @@ class LocalEnvs:
             if not isinstance(action, str) or (offered and action not in offered):
                 raise UsageError(f"{show(action)} is not an action that the agent could take.")
         return action
+
+
+def _as_json(snapshot: Any) -> Any:
+    """A copy, since the environment goes on changing its state while the episode waits to be logged."""
+
+    def convert(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            raise UsageError(f"it must return a JSON value, but that holds {show(value)}.")
+        return value.tolist()
+
+    return json.loads(json.dumps(snapshot, default=convert))
 
 
 def steps_together(env: Any) -> bool:

@@ -94,7 +94,7 @@ def _read_path(path: Path, names: tuple[str, ...]) -> _Records:
     text = _read_text(path)
     if suffix in (".csv", ".tsv"):
         return _read_csv(text, names)
-    if suffix != ".txt" and text.lstrip().startswith("["):
+    if suffix != ".txt" and text.lstrip().startswith(("[", "{\n")):  # one value over several lines
         return _read_object(_parse_json(text, first_line=1))
     lines = ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     return ((f"line {at}", line if suffix == ".txt" else _parse_json(line, at)) for at, line in lines)
@@ -118,10 +118,17 @@ def _read_text(path: Path) -> str:
 
 def _parse_json(text: str, first_line: int) -> Any:
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise UsageError(f"line {line} is not valid JSON: {error.msg}, column {error.colno}.") from error
+    # Text that was cut in the middle of an emoji keeps half of its escape, which tokenizers refuse.
+    if re.search(r"\\u[dD]", text) and (
+        half := re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False))
+    ):
+        place = "it" if "\n" in text.strip() else f"line {first_line}"
+        raise UsageError(f"{place} holds {half[0]!a}, which is half of a character. Remove it.")
+    return value
 
 
 def _read_csv(text: str, names: tuple[str, ...]) -> _Records:

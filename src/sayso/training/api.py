@@ -1,6 +1,7 @@
 """`sayso.train` and `sayso.evaluate`. They import torch only once the settings have passed their checks."""
 
 import functools
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,11 +9,11 @@ from typing import Any, TypeVar
 
 from sayso.errors import UsageError
 from sayso.training.checkpoints import MOMENTS, WEIGHTS
-from sayso.training.checks import check_playing, check_training
+from sayso.training.checks import check_playing, check_training, has_demonstrations
 from sayso.training.config import Config
 from sayso.training.origin import find_origin
 from sayso.training.run_folder import RunFolder
-from sayso.training.settings import Override, load_config
+from sayso.training.settings import Override, changed_keys, load_config
 
 T = TypeVar("T")
 Source = str | os.PathLike[str]
@@ -23,7 +24,7 @@ def train(recipe: Source, *overrides: Override | list[str], **settings: Any) -> 
 
     Settings are "key=value" strings, dicts (nested, or with dotted keys) and keyword arguments.
     """
-    config = load_config(recipe, _listed(overrides, settings))
+    config = _fitted(recipe, _listed(overrides, settings))
     folder = RunFolder(str(config.output))
     checkpoint = folder.resumable(config)
     if checkpoint is not None:
@@ -60,6 +61,18 @@ def evaluate(
         evaluate_as_worker, origin=origin, episodes=episodes, greedy=greedy, writes=writes
     )
     return _on_workers(job, origin.config)
+
+
+def _fitted(recipe: Source, overrides: list[Override]) -> Config:
+    """A recipe that starts by cloning also serves another environment, which may have no expert."""
+    config, changed = load_config(recipe, overrides), changed_keys(overrides)
+    inherited = "env.id" in changed and "algorithm.clone_updates" not in changed
+    if not (inherited and config.algorithm.clone_updates) or has_demonstrations(config):
+        return config
+    logging.getLogger("sayso").warning(
+        "%s has no expert to clone, so algorithm.clone_updates is 0", config.env.id
+    )
+    return load_config(recipe, [*overrides, {"algorithm.clone_updates": 0}])
 
 
 def _listed(overrides: tuple[Override | list[str], ...], settings: dict[str, Any]) -> list[Override]:

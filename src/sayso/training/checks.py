@@ -2,9 +2,11 @@
 
 import logging
 import os
+from contextlib import closing
 
 from sayso.envs.batch import EnvBatch
 from sayso.envs.contract import View
+from sayso.envs.factory import make, optional_method
 from sayso.envs.prompts import get_prompt
 from sayso.errors import UsageError
 from sayso.report.trackers import check_trackers
@@ -29,10 +31,17 @@ def check_playing(config: Config, *, expert: bool = False) -> View:
     if not RunFolder(config.model.name).exists():
         from sayso.model import check_source
 
-        check_source(config.model.name)
+        check_source(config.model.name, trust_remote_code=config.model.trust_remote_code)
     if config.model.adapter and not os.path.isdir(config.model.adapter):
         raise UsageError(f"model.adapter: there is no folder {config.model.adapter}")
     return view
+
+
+def has_demonstrations(config: Config) -> bool:
+    if config.data.path:
+        return True
+    with closing(make(config.env.id, with_classifier(config.env))) as env:
+        return optional_method(env, "expert_action") is not None
 
 
 def check_training(config: Config) -> None:

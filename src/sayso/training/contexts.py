@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jinja2 import TemplateError
+
 from sayso.envs.contract import View
 from sayso.envs.prompts import get_prompt
 from sayso.errors import UsageError
@@ -25,6 +27,8 @@ class Context:
 
 class Contexts:
     def __init__(self, lm: LanguageModel, config: Config) -> None:
+        if lm.tokenizer is None:
+            raise UsageError(f"{config.model.name} has no tokenizer. Save the model's own into its folder.")
         self.lm = lm
         self.settings = config.prompt
         self.reply_room = config.policy.max_new_tokens
@@ -91,4 +95,9 @@ class Contexts:
             if turn:
                 messages.append({"role": "assistant", "content": actions[turn - 1]})
             messages.append({"role": "user", "content": self.whole.message(view, first=turn == 0)})
-        return self.lm.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        try:
+            return self.lm.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except TemplateError as error:
+            raise UsageError(
+                f"the model's chat template refuses the prompt: {error}. See prompt.chat."
+            ) from error

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sayso.errors import SaysoError, UsageError
+from sayso.training.config import ModelConfig
 from sayso.training.origin import POLICY_FILE, POLICY_FORMAT, Origin, find_origin
 from sayso.training.run_folder import RunFolder
 from sayso.training.settings import plain
@@ -23,8 +24,8 @@ def export(
     target, model = Path(folder).resolve(), RunFolder(run).config().model
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} is not an empty folder. Choose another, so that nothing is overwritten.")
-    if adapter and not (model.lora or model.adapter):
-        raise UsageError(f"{run} trained no adapter. Export the whole model instead.")
+    if adapter:
+        _check_adapter(run, model)
     origin = find_origin(run, [{"model.precision": "float32", "model.device": "cpu"}], checkpoint)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -34,6 +35,19 @@ def export(
     except OSError as error:
         raise SaysoError(f"cannot write {target}: {error}") from error
     return target
+
+
+def _check_adapter(run: str | os.PathLike[str], model: ModelConfig) -> None:
+    from sayso.model.sources import adapter_base
+
+    from_run = RunFolder(model.name).exists()
+    if not (model.lora or model.adapter or (not from_run and adapter_base(model.name))):
+        raise UsageError(f"{run} trained no adapter. Export the whole model instead.")
+    # PEFT would silently put the adapter on other weights than those that it was trained on.
+    if from_run or model.pretrained is not True:
+        raise UsageError(
+            f"{run} trained its adapter on weights that PEFT cannot load. Export the whole model instead."
+        )
 
 
 def _write(origin: Origin, folder: Path, adapter: bool) -> None:

@@ -45,6 +45,8 @@ class LanguageAgent(Agent):
         if candidates is not None:
             context = self.contexts.build(situation, candidates)
             return _decision(action, context, choice=index_of(action, situation.view))
+        if cut := self._cut_to_window(situation, action):
+            return _decision(action, cut, finished=False)
         context = self.contexts.build(situation, [action])
         end = self.lm.tokenizer.eos_token_id
         tokens = context.options[0] + ((end,) if finished and end is not None else ())
@@ -154,6 +156,18 @@ class LanguageAgent(Agent):
             **options,
         )
         return [sample for (sample,) in samples]
+
+    def _cut_to_window(self, situation: Situation, action: str) -> Context | None:
+        """With a truncation rule, the start of a demonstration that no context could precede."""
+        codec, window = self.lm.codec, self.lm.window
+        if not (codec.truncate and window):
+            return None
+        context = self.contexts.build(situation, [])
+        text = codec.trailing_spaces(context.text) + action
+        tokens = self.lm.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        if len(tokens) + 1 < window:  # with its end token
+            return None
+        return replace(context, options=(tuple(tokens[: max(window - len(context.ids), window // 2)]),))
 
     def _choose(self, situations: Sequence[Situation], greedy: bool) -> list[Decision]:
         decisions = [_decision("", self.contexts.build(each, each.view.actions or ())) for each in situations]

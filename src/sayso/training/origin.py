@@ -35,7 +35,11 @@ def find_origin(
     source: str | os.PathLike[str], overrides: Sequence[Override] = (), which: str | int = "last"
 ) -> Origin:
     folder = RunFolder(source)
-    if folder.path.joinpath(CONFIG).exists() or folder.checkpoints.root.exists():
+    # Other trainers leave a config.yaml or checkpoints/ beside a model.
+    is_model = any(os.path.isfile(folder.path / name) for name in ("config.json", "adapter_config.json"))
+    if folder.exists() or (
+        not is_model and any(map(os.path.exists, (folder.path / CONFIG, folder.checkpoints.root)))
+    ):
         config, checkpoint = folder.config([HERE, *overrides]), folder.checkpoint(which)
         checkpoint.verify(WEIGHTS)
         return Origin(config, checkpoint)

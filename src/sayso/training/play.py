@@ -102,7 +102,6 @@ class _Table:
 
     def _show(self, game: "Game", proposal: Decision) -> None:
         view = game.view
-        # Acting gives a choice its value, but not a reply.
         values = proposal.values
         value = f", value {values[0]:.3f}" if values else ""
         title = terminal.plain(f"seed {game.seed}, step {len(game.steps) + 1}{value}")

@@ -41,7 +41,10 @@ INCIDENTAL = (
 def load_config(recipe: str | os.PathLike[str], overrides: Sequence[Override] = ()) -> Config:
     """Read a built-in recipe, a YAML file or a run folder's config, and name its output folder."""
     path = _find_recipe(str(recipe))
-    config = apply(read_yaml(path), overrides)
+    tree = read_yaml(path)
+    if path.name == "config.yaml" and any(path.parent.glob("checkpoints/update-*/state.json")):
+        tree["output"] = str(path.parent)  # the run may have moved, and so may the working directory
+    config = apply(tree, overrides)
     prompt = config.prompt.model_copy(update={"template": template_of(config)})
     return config.model_copy(update={"output": config.output or _folder_name(path, config), "prompt": prompt})
 
@@ -56,6 +59,10 @@ def apply(base: Tree, overrides: Sequence[Override]) -> Config:
         kept = old_env.get("kwargs", {}) if new_env["id"] == old_env.get("id") else {}
         base = {**base, "env": {**old_env, "kwargs": kept}}
     return _validate(_merge(base, changes))
+
+
+def changed_keys(overrides: Sequence[Override]) -> set[str]:
+    return {key for override in overrides for key, _ in flatten(_parse(override))}
 
 
 def read_yaml(path: Path) -> Tree:
@@ -143,7 +150,8 @@ def _validate(tree: Tree) -> Config:
         for key, value in config.model.model_dump(include={"name", "adapter"}).items()
         if value and os.path.isdir(value)
     }
-    return config.model_copy(update={"model": config.model.model_copy(update=folders)})
+    output = config.output and os.path.expanduser(config.output)
+    return config.model_copy(update={"output": output, "model": config.model.model_copy(update=folders)})
 
 
 def _explain(error: ValidationError) -> str:
@@ -182,13 +190,25 @@ def plain(tree: Tree) -> Tree:
         named = value if hasattr(value, "__qualname__") else type(value)
         return f"{named.__module__}:{named.__qualname__}"
 
-    return json.loads(json.dumps(tree, default=name))
+    def convert(value: Any) -> Any:
+        # Keys that are numbers stay so, since evaluation hands the recorded ones to the environment.
+        if isinstance(value, dict):
+            return {
+                key if type(key) in (int, float, bool) else str(key): convert(each)
+                for key, each in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [convert(each) for each in value]
+        return json.loads(json.dumps(value, default=name))
+
+    return convert(tree)
 
 
 def _defining(tree: Tree) -> Tree:
     skipped = tuple(f"{key}." for key in INCIDENTAL)
+    recorded = json.loads(json.dumps(plain(tree)))  # keys as text, so that they can be sorted
     return {
-        key: value for key, value in flatten(plain(tree)) if not f"{key}.".startswith(skipped) and value != {}
+        key: value for key, value in flatten(recorded) if not f"{key}.".startswith(skipped) and value != {}
     }
 
 
