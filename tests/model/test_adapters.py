@@ -119,3 +119,9 @@ def test_qlora_trains_on_four_bit_weights(tmp_path):
     assert {"lora_" in name for name in train(lm)} == {True}
     oracle.assert_exact(lm, *BATCH)
     oracle.assert_same_scores(reference.score(*BATCH), start)
+
+
+def test_an_adapter_that_transformers_added_is_exact():
+    model = families.build("llama")
+    model.add_adapter(peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj"]))
+    assert families.check(model) == "tree"

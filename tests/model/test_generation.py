@@ -162,3 +162,15 @@ def test_wrong_settings_are_named(gpt2, wrong):
 def test_broken_logits_are_an_error(gpt2):
     with pytest.raises(SaysoError, match="NaN"):
         gpt2.generate(["a"], adjust=lambda logits, hidden: logits * torch.nan)
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_broken_logits_are_an_error_when_greedy_too(gpt2, value):
+    with pytest.raises(SaysoError, match="No token can be sampled"):
+        gpt2.generate([[1]], temperature=0, adjust=lambda logits, _: torch.full_like(logits, value))
+
+
+def test_holding_back_the_end_leaves_the_hooks_tensor_alone(gpt2, tok):
+    table = torch.zeros(1, len(tok))
+    gpt2.generate([[1]], 2, min_new_tokens=1, adjust=lambda *_: table)
+    assert not table.any()

@@ -162,3 +162,11 @@ def test_large_layers_are_exact_with_their_faster_kernel(tok):
 def test_mistakes_are_named(gpt2, call, message):
     with pytest.raises(UsageError, match=message):
         call(gpt2)
+
+
+def test_one_long_row_does_not_pad_many_short_ones(tok, fed):
+    lm = load(tiny.gpt2(tok), precision="float32", layout="rows", token_budget=64)
+    counts, batch = fed(lm), ([[1]], [[[2] * 40, *([token, 3] for token in range(3, 15))]])
+    scores = lm.score(*batch)
+    assert max(counts) <= 2 * lm.token_budget
+    oracle.assert_same_scores(scores, oracle.scores(lm.model, *batch))

@@ -1,14 +1,18 @@
 import gc
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import oracle
 import pytest
+import tiny
 import torch
 
 from sayso import UsageError
-from sayso.model import Loss, ValueHead
+from sayso.model import Loss, ValueHead, load
 
 CONTEXTS = [[1, 2, 3, 4], [9, 0], [1, 2, 3, 4, 5, 6, 7], [8, 8, 8], [1, 2, 3, 4]]
 CANDIDATES = [[[5, 6], [5, 7, 8], [0]], [[4, 4, 4], [2]], [[3]], [[n, 1] for n in range(9)], [[9, 9]]]
@@ -147,3 +151,16 @@ def test_resident_memory_stays_flat_although_every_pass_has_a_new_length():
     command = [sys.executable, "-c", RESIDENT_MEMORY]
     warm, last = map(int, subprocess.check_output(command, cwd=Path(oracle.__file__).parent).split())
     assert last - warm < 60
+
+
+def test_threads_can_recompute_blocks_at_once_as_those_of_two_gpus_do(tok):
+    model = tiny.gpt2(tok)
+    lm = load(model, precision="float32", gradient_checkpointing=True)
+    batches = [([[1, 2, 3, 4, 5]], [[[6]]]), ([[7, 8, 9]], [[[1, 2], [3]]])]
+    gradient = partial(oracle.gradient, parameters=list(model.parameters()))
+    expected = [gradient(oracle.scores(model, *batch)[0].sum()) for batch in batches]
+    totals = [lm.forward(*batch).scores[0].sum() for batch in batches]
+    model.transformer.h[-1].ln_1.register_forward_pre_hook(lambda *_: time.sleep(0.05))
+    with ThreadPoolExecutor(2) as threads:
+        for found, wanted in zip(threads.map(gradient, totals), expected, strict=True):
+            oracle.assert_same_gradient(found, wanted)

@@ -21,7 +21,7 @@ class Anatomy:
     """The parts of a causal or encoder-decoder model, which PEFT may wrap."""
 
     def __init__(self, model: Any) -> None:
-        self.base = model.get_base_model() if hasattr(model, "peft_config") else model
+        self.base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.config = self.base.config.get_text_config(decoder=True)
         self.encoder = self.base.get_encoder() if self.base.config.is_encoder_decoder else None
         self.decoder = _decoder(self.base)

@@ -42,6 +42,19 @@ def cut(batch: Sequence[Encoded], layout: str, budget: int) -> list[list[int]]:
     return parts
 
 
+def cut_padded(pairs: Sequence[tuple[Ids, Ids]], part: Sequence[int], limit: int) -> list[list[int]]:
+    """A part's rows in pieces of at most `limit` tokens, since one long row would pad all the short ones."""
+    pieces: list[list[int]] = [[]]
+    rows: set[tuple[Ids, Ids]] = set()
+    for length, index in sorted((sum(map(len, pairs[index])), index) for index in part):
+        rows.add(pairs[index])
+        if len(rows) > 1 and len(rows) * length > limit:
+            pieces.append([])
+            rows = {pairs[index]}
+        pieces[-1].append(index)
+    return pieces
+
+
 def _jobs(batch: Sequence[Encoded], layout: str) -> list[Job]:
     """In an order that makes neighbours of those that share tokens, or for rows, a length."""
     jobs = []

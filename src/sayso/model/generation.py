@@ -134,6 +134,7 @@ class Writer:
         if settings.adjust is not None:
             logits = settings.adjust(logits, hidden)
         if written < settings.min_new_tokens:
+            logits = logits.clone()  # the hook may have returned a tensor that it keeps
             logits[:, list(settings.end_tokens)] = -torch.inf
         return narrowed(tempered(logits, settings.temperature), settings.top_k, settings.top_p), heads
 

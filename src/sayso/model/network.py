@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sayso.errors import UsageError
-from sayso.model.batching import cut
+from sayso.model.batching import cut, cut_padded
 from sayso.model.cache import Cache
 from sayso.model.packed import Packed
 from sayso.model.patches import patched
@@ -57,11 +57,14 @@ class Network(nn.Module):
         kinds: dict[bool, list[int]] = {}
         for index, pair in enumerate(pairs):
             kinds.setdefault(self.is_long(*pair), []).append(index)
-        return [
+        parts = [
             [members[index] for index in part]
             for members in kinds.values()
             for part in cut([(pairs[i][0], (pairs[i][1],)) for i in members], self.layout.name, budget)
         ]
+        if self.layout.name != "rows":
+            return parts
+        return [piece for part in parts for piece in cut_padded(pairs, part, 2 * budget)]
 
     def head(self, name: str, hidden: Tensor) -> Tensor:
         return per_row(self.heads[name](hidden), len(hidden), f"The head {name!r}")

@@ -1,7 +1,8 @@
 """Calling a model in two steps: its layers on all tokens, then its vocabulary head where a token is read."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,8 @@ from sayso.model.kernels import faster_kernels
 from sayso.model.patches import Patch, patched
 
 Setting = Callable[[], AbstractContextManager[Any]]
+# Each GPU's backward pass has a thread of its own, and two passes' patches must not overlap.
+_RECOMPUTING = threading.RLock()
 
 
 class _Decoded(BaseException):
@@ -132,8 +135,10 @@ class _Reusable:
         self._make = make
 
     def __enter__(self) -> None:
-        self._entered = self._make()
-        self._entered.__enter__()
+        with ExitStack() as stack:
+            stack.enter_context(_RECOMPUTING)
+            stack.enter_context(self._make())
+            self._entered = stack.pop_all()
 
     def __exit__(self, *error: Any) -> None:
         self._entered.__exit__(*error)

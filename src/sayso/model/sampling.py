@@ -25,7 +25,9 @@ def check_temperature(temperature: float) -> None:
 def tempered(logits: Tensor, temperature: float) -> Tensor:
     """[N, V] log-probabilities. At temperature 0, the likeliest token has all the mass."""
     if temperature == 0:
-        return torch.full_like(logits, -torch.inf).scatter(-1, logits.argmax(-1, keepdim=True), 0.0)
+        best = logits.argmax(-1, keepdim=True)
+        certain = torch.where(logits.gather(-1, best) > -torch.inf, 0.0, torch.nan)  # broken logits must show
+        return torch.full_like(logits, -torch.inf).scatter(-1, best, certain.to(logits.dtype))
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
