@@ -5,7 +5,9 @@ The workers start once, and run every case.
 
 import copy
 from collections import ChainMap
+from functools import partial
 
+import families
 import oracle
 import pytest
 import tiny
@@ -121,6 +123,16 @@ def alone(case, start):
     return {**found, **sample_and_update(lm), "trainable": trainable}
 
 
+def expert_gradients(team):
+    """Each of these experts is a module, and only the workers that route a token to it give it a gradient."""
+    build = partial(families.build, "switch_transformers", num_sparse_decoder_layers=1, num_experts=8)
+    batch, found = ([[5], [9], [20]], [[[1]], [[2, 3]], [[30, 40, 50]]]), []
+    for lm in (load_spread(team, build(), **SHARD)[0], sayso.load(build(), precision="float32")):
+        lm.backward(*batch, lambda out, indices: (torch.cat(out.scores).sum(), len(indices)))
+        found.append({name: gradient for name, gradient in gradients(lm).items() if gradient.any()})
+    return tuple(found)
+
+
 def run_details(team):
     """Ways of calling in which sharded workers' passes could fall out of step."""
     found, twin = {}, sayso.load(model_of("llama"), precision="float32")
@@ -152,6 +164,7 @@ def run_details(team):
 
         policy.backward(CONTEXTS, CANDIDATES, value_only)
     found["unused weights"] = gradients(lm), gradients(twin)
+    found["experts"] = expert_gradients(team)
 
     lm, reference = load_spread(team, model_of("gpt2"), reference=True, lora={"rank": 2}, **SHARD)
     blocks = [dict(policy.network.anatomy.blocks[0].named_parameters()) for policy in (lm, reference)]
@@ -214,7 +227,7 @@ def test_shards_add_up_to_one_model(results, case):
     assert max(held) < (0.36 if "sharded" in case else 1.01)
 
 
-@pytest.mark.parametrize("what", ["own batches", "unused weights", "shared frozen shards"])
+@pytest.mark.parametrize("what", ["own batches", "unused weights", "experts", "shared frozen shards"])
 def test_sharded_workers_stay_in_step(results, what):
     for worker in results:
         torch.testing.assert_close(*worker["details"][what], atol=1e-4, rtol=1e-4 * ("shards" not in what))

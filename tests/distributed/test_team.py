@@ -4,11 +4,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from sayso import SaysoError, UsageError
 from sayso.distributed.place import Place, find_place
+from sayso.distributed.script import launch_script
 from sayso.distributed.team import Team, join, launched
 
+AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 SRUN = {
     "SLURM_JOB_ID": "123456",
     "SLURM_STEP_NUM_TASKS": "11",
@@ -47,6 +50,15 @@ def test_srun_describes_a_place(environment, monkeypatch):
     assert find_place() == Place(rank=9, size=11, local_rank=0, local_size=1, host="head", port=99)
 
 
+@pytest.mark.parametrize(("given", "kept_by_agent"), [({}, "False"), ({AGENT_STORE: "True"}, "True")])
+def test_a_launched_script_has_someone_to_keep_its_store(environment, monkeypatch, given, kept_by_agent):
+    environment.update(SRUN, MASTER_ADDR="127.0.0.1", **given)
+    monkeypatch.setattr(os, "execve", lambda program, arguments, variables: sys.exit(variables))
+    with pytest.raises(SystemExit) as replaced:
+        launch_script(__file__)
+    assert (replaced.value.code["RANK"], replaced.value.code[AGENT_STORE]) == ("9", kept_by_agent)
+
+
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
@@ -82,6 +94,10 @@ def test_each_worker_gets_its_own_devices(monkeypatch):
     assert first.devices([0, 1, 2, 3]) == ["cuda:0", "cuda:1"]
     assert second.devices([0, 1, 2, 3]) == ["cuda:2", "cuda:3"]
     assert second.devices("cpu") == "cpu"
+    assert second.devices(("0", "gpu:3")) == "cuda:3"
+    assert second.devices(torch.device("cpu")) == torch.device("cpu")
+    with pytest.raises(UsageError, match="no device 7"):
+        first.devices([0, 7])
     with pytest.raises(UsageError, match="do not divide"):
         first.devices([0, 1, 2])
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)

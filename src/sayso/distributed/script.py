@@ -38,7 +38,8 @@ def launch_script(
     if not gpus:  # else a script's Accelerator would not join the other workers
         variables["ACCELERATE_USE_CPU"] = "true"
     if launched():  # torchrun or srun has made the workers already, and this process is one of them
-        place = find_place().variables()
+        # srun keeps no store, so worker 0 must. torchrun sets this variable itself.
+        place = find_place().variables() | {"TORCHELASTIC_USE_AGENT_STORE": "False"}
         os.execve(sys.executable, [sys.executable, *arguments], {**place, **os.environ, **variables})
     try:
         _start(arguments, file, variables, workers, gpus)

@@ -90,6 +90,7 @@ class Sharding:
             precision = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)
         for block in network.anatomy.blocks:
             fully_shard(block, reshard_after_forward=self.reshard, mp_policy=precision, **common)
+            _expect_idle_experts(block)
         fully_shard(network, reshard_after_forward=False, **common)
 
     def _dealt(self, weight: nn.Parameter) -> nn.Parameter:
@@ -103,6 +104,17 @@ class Sharding:
         dealt = nn.Parameter(values, weight.requires_grad)
         vars(weight)["sharded_as"] = dealt  # for an optimiser that was built earlier
         return dealt
+
+
+def _expect_idle_experts(block: Any) -> None:
+    """Where each expert is a module, workers would exchange the gradients of different ones, as if alike."""
+    experts = (m for name, m in block.named_modules() if name.endswith("experts"))
+    listed = (m for m in experts if isinstance(m, nn.ModuleDict | nn.ModuleList))
+    if not any(weight.requires_grad for module in listed for weight in module.parameters()):
+        return
+    if not hasattr(block, "set_reduce_scatter_unused_params"):
+        raise UsageError("Sharding this mixture of experts needs torch 2.13 or later.")
+    block.set_reduce_scatter_unused_params(True)
 
 
 def _blank(parameter: Tensor) -> nn.Parameter:

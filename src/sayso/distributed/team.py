@@ -75,12 +75,12 @@ class Team:
         "auto" and "cuda" give each worker one GPU. A list is divided among the machine's workers in
         equal blocks, and a worker with several splits its model over them.
         """
-        if self.size == 1 or requested == "cpu":
+        if self.size == 1 or str(requested) == "cpu":
             return requested
         import torch
 
         workers = self.place.local_size
-        if requested in ("auto", "cuda"):
+        if str(requested) in ("auto", "cuda", "gpu"):
             found = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
             if not found and requested == "auto":
                 return "cpu"
@@ -89,9 +89,12 @@ class Team:
                     f"{workers} workers on this machine need a GPU each, but it has {len(found)} "
                     f"({', '.join(found) or 'none'}). Lower `workers`, or set the device to cpu."
                 )
-            requested = found[:workers]
-        listed = requested if isinstance(requested, list) else [requested]
-        listed = [f"cuda:{device}" if isinstance(device, int) else device for device in listed]
+            listed = found[:workers]
+        else:
+            from sayso.model.devices import resolve
+
+            names = requested if isinstance(requested, list | tuple) else [requested]
+            listed = [str(resolve(name)[0]) for name in names]
         each, spare = divmod(len(listed), workers)
         if spare or not each:
             raise UsageError(
@@ -99,7 +102,7 @@ class Team:
                 "List the same number for each, or change `workers`."
             )
         own = listed[self.place.local_rank * each :][:each]
-        if str(own[0]).startswith("cuda:") and torch.cuda.is_available():
+        if own[0].startswith("cuda:") and torch.cuda.is_available():
             torch.cuda.set_device(own[0])  # NCCL works on the current device
         return own[0] if each == 1 else own
 

@@ -1,5 +1,6 @@
 """Pickling work and results for other processes."""
 
+import copyreg
 import functools
 import io
 import pickle
@@ -27,6 +28,10 @@ class _Pickler(cloudpickle.Pickler):
     """Also sends code from a module that was loaded by its path, which a worker could not import."""
 
     def reducer_override(self, obj: Any) -> Any:
+        # A model that has once returned its hidden states keeps hooks that refer to this global.
+        if type(obj).__name__ == "CompileableContextVar":
+            home = sys.modules[type(obj).__module__]
+            return getattr, (home, next(name for name, value in vars(home).items() if value is obj))
         module = sys.modules.get(obj.__module__) if isinstance(obj, FunctionType | type) else None
         if module and getattr(module, "__file__", None) and not _importable(module.__name__.split(".")[0]):
             cloudpickle.register_pickle_by_value(module)
@@ -42,7 +47,7 @@ def pack_result(result: Any) -> bytes:
     """Tensors travel as arrays: quicker than torch's pickles, which hold all the storage behind a view."""
     buffer = io.BytesIO()
     pickler = pickle.Pickler(buffer)
-    pickler.dispatch_table = {torch.Tensor: _reduce_tensor}
+    pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
     pickler.dump(result)
     return buffer.getvalue()
 

@@ -67,6 +67,9 @@ def _answer(path: list[str] | None, job: bytes, name: str) -> bytes | Failure:
         sys.path[:] = path
     try:
         return cloudpickle.dumps(pickle.loads(job)())
+    except KeyboardInterrupt:
+        # A launcher that was interrupted itself reads no answer, so to one that does, this is a kill.
+        return Failure("ended", f"{name} was ended by a signal (SIGTERM or SIGINT).", 130)
     except BaseException as error:
         trace = error.__traceback__
         while trace and trace.tb_next and _is_plumbing(trace.tb_frame.f_globals):
