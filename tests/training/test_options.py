@@ -200,3 +200,16 @@ def test_truncation_learns_the_start_of_a_text_that_is_longer_than_the_window(tm
         return runs.metrics(runs.train(tmp_path / name, model, data, "model.truncate=right"))[0]["loss"]
 
     assert loss("a", "zq" * 20 + " good") == loss("b", "zq" * 30) != loss("c", "z" * 60)
+
+
+def test_a_csv_file_keeps_a_prompts_last_word_apart_from_its_completion(gpt2_folder, tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,completion\nYou see, a ball\n")
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "You see", "completion": " a ball"}\n')
+    settings = {"algorithm.name": "sft", "prompt.template": "raw", "data.batch": 1, "updates": 1}
+    from_csv, from_json = (
+        runs.metrics(
+            runs.train(tmp_path / kind, gpt2_folder, settings, {"data.path": tmp_path / f"rows.{kind}"})
+        )
+        for kind in ("csv", "jsonl")
+    )
+    assert from_csv == from_json

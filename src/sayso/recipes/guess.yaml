@@ -10,7 +10,7 @@ env:
   count: 64
 
 prompt:
-  history: all              # an episode is one path of tokens, trained in one pass
+  history: auto             # all of it, so an episode is one path of tokens, trained in one pass
 
 policy:
   max_new_tokens: 2

@@ -14,7 +14,7 @@ from sayso.distributed.team import Team
 from sayso.model import LanguageModel, ValueHead
 from sayso.training.agent import Agent
 from sayso.training.baselines import ActionHeadAgent, Bot, Idle, RandomAgent, embeddings_only
-from sayso.training.config import LANGUAGE_KINDS, Config
+from sayso.training.config import LANGUAGE_KINDS, Config, template_of
 from sayso.training.data_source import Data
 from sayso.training.drrn import DrrnLearner, Transitions
 from sayso.training.environments import Environments
@@ -141,4 +141,8 @@ def _source(kind: str, config: Config, agent: Agent, envs: Environments, bootstr
         return Groups(Player(agent, envs), config, bootstrap=bootstrap)
     if kind == "segments" or not config.data.path:
         return Segments(Player(agent, envs, expert=kind == "demonstrations"), config, bootstrap=bootstrap)
-    return Data(read_transcripts(config.data, needs_rewards=kind == "data"), agent, config)
+    plain = isinstance(agent, LanguageAgent) and not (agent.contexts.chat or agent.lm.is_encoder_decoder)
+    adjoining = plain and template_of(config) == "raw"
+    return Data(
+        read_transcripts(config.data, needs_rewards=kind == "data", adjoining=adjoining), agent, config
+    )

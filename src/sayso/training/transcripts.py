@@ -24,14 +24,19 @@ class Turn:
 Transcript = tuple[Turn, ...]
 
 
-def read_transcripts(settings: DataConfig, *, needs_rewards: bool) -> list[Transcript]:
+def read_transcripts(
+    settings: DataConfig, *, needs_rewards: bool, adjoining: bool = False
+) -> list[Transcript]:
+    """`adjoining` says that a completion follows its prompt with nothing between them."""
     path = Path(str(settings.path))
     if (path / "episodes.jsonl").is_file():
         path /= "episodes.jsonl"
+    # Cells lose their outer spaces, which would join the two texts' words.
+    gap = " " if adjoining and path.suffix.lower() in (".csv", ".tsv") else ""
     transcripts = []
     for number, row in enumerate(read_rows(str(path), COLUMNS), 1):
         try:
-            transcripts.append(_transcript(row, needs_rewards or settings.min_return is not None))
+            transcripts.append(_transcript(row, needs_rewards or settings.min_return is not None, gap))
         except KeyError as error:
             raise UsageError(f"{path}, row {number}: {error} is missing") from error
         except (TypeError, ValueError) as error:
@@ -43,7 +48,7 @@ def read_transcripts(settings: DataConfig, *, needs_rewards: bool) -> list[Trans
     return kept
 
 
-def _transcript(row: dict[str, Any], needs_reward: bool) -> Transcript:
+def _transcript(row: dict[str, Any], needs_reward: bool, gap: str) -> Transcript:
     row = {str(name).strip().casefold(): value for name, value in row.items()}
     if isinstance(row.get("steps"), list) and row["steps"]:
         return tuple(_played(step, row.get("goal")) for step in row["steps"])
@@ -51,7 +56,7 @@ def _transcript(row: dict[str, Any], needs_reward: bool) -> Transcript:
     if row.get("messages"):
         return _dialogue(row["messages"], reward)
     if row.get("completion"):
-        return (Turn(_view(row["prompt"]), _text(row["completion"]), reward),)
+        return (Turn(_view(row["prompt"]), gap + _text(row["completion"]), reward),)
     return (Turn(_view(""), _text(row["text"]), reward),)
 
 
