@@ -5,8 +5,10 @@ import math
 
 import pytest
 import runs
+import tiny
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import sayso
 from sayso.training.language_agent import LanguageAgent
@@ -170,3 +172,14 @@ def test_without_any_reward_a_kl_penalty_moves_nothing(name, env, gpt2_folder, t
     algorithm = {"algorithm": {"name": name, "kl": 0.1, "entropy": 0}}
     run = runs.train(tmp_path, gpt2_folder, settings, algorithm)
     assert [line["grad_norm"] for line in runs.metrics(run)] == [0, 0]
+
+
+def test_a_reply_keeps_the_space_that_sentencepiece_would_drop(tmp_path):
+    core = Tokenizer(models.Unigram([("</s>", 0.0), ("▁say", 0.0), ("▁red", 0.0), ("▁blue", 0.0)]))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tok = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    model = tiny.save(tmp_path / "model", tiny.gpt2(tok), tok)
+    settings = {"env.id": "toy_envs:Echo", "prompt.template": "raw", "updates": 1}
+    episodes = runs.episodes(runs.train(tmp_path / "run", model, settings))
+    replies = [episode["steps"][0]["action"] for episode in episodes]
+    assert {reply[0] for reply in replies if reply} == {" "}

@@ -191,8 +191,7 @@ class LanguageAgent(Agent):
         samples = self.sample([each.ids for each in contexts], [each.seed for each in situations], greedy)
         decisions = []
         for context, sample in zip(contexts, samples, strict=True):
-            # The model writes the space that ends the prompt, which is no part of the action.
-            action = sample.text.removeprefix(" ") if context.text.endswith(" ") else sample.text
+            action = self._action(context.text, sample)
             tokens, logprobs = tuple(sample.tokens), tuple(map(float, sample.logprobs))
             written = replace(context, ids=sample.context, options=(tokens,))
             values = tuple(sample.heads["value"].tolist()) if self.has_critic else ()
@@ -200,6 +199,16 @@ class LanguageAgent(Agent):
                 _decision(action, written, logprobs=logprobs, values=values, finished=sample.finished)
             )
         return decisions
+
+    def _action(self, prompt: str, sample: Generation) -> str:
+        if prompt.endswith(" "):  # the model writes that space, which is no part of the action
+            return sample.text.removeprefix(" ")
+        if self.contexts.chat or self.lm.is_encoder_decoder or not sample.text:
+            return sample.text
+        # SentencePiece drops a text's first space, and the reply would then join the prompt's last word.
+        last, first, decode = sample.context[-1], sample.tokens[0], self.lm.decode
+        dropped = decode([last, first]) == f"{decode([last])} {decode([first])}"
+        return " " * dropped + sample.text
 
     def _readings(self, out: Output, steps: dict[int, Step], per_token: bool) -> Readings:
         def values(row: int, count: int) -> Tensor:
