@@ -175,7 +175,7 @@ def test_without_any_reward_a_kl_penalty_moves_nothing(name, env, gpt2_folder, t
 
 
 def test_a_reply_keeps_the_space_that_sentencepiece_would_drop(tmp_path):
-    core = Tokenizer(models.Unigram([("</s>", 0.0), ("▁say", 0.0), ("▁red", 0.0), ("▁blue", 0.0)]))
+    core = Tokenizer(models.Unigram([("</s>", 0.0), ("▁say", 0.0), ("▁red", 0.0), ("▁blue", 0.0)], 0))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tok = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
     model = tiny.save(tmp_path / "model", tiny.gpt2(tok), tok)
