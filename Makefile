@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+# Compiling only the modules that are imported, and once, saves a first run over a minute.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: demo test lint
+.PHONY: demo test lint pytest
 
 demo: .venv/installed
 	$(BIN)/sayso train quickstart output=runs/demo
 	$(BIN)/sayso eval runs/demo --episodes 200
 
-test: lint
+test: lint pytest
+
+pytest: .venv/installed-for-tests
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed-for-tests

@@ -43,3 +43,9 @@ def t5_folder(tmp_path_factory):
 
     tok = tiny.tokenizer(appends_eos=True)
     return tiny.save(tmp_path_factory.mktemp("t5"), tiny.t5(tok), tok)
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing the curves takes longer than a tiny run."""
+    monkeypatch.setattr("sayso.training.jobs.write_report", lambda runs: None)

@@ -9,6 +9,8 @@ from sayso.distributed.team import Team
 from sayso.training.building import build_agent
 from sayso.training.settings import load_config
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 DOORS = {"env.id": "sayso/NamedDoor-v0", "env.count": 16, "prompt.template": "plain", "prompt.history": 1}
 GRID = {"env.id": "BabyAI-GoToRedBallNoDists-v0", "env.count": 3, "env.max_steps": 7, "algorithm.steps": 4}
 NO_MODEL = {"model.name": "/no/such/model"}

@@ -18,6 +18,8 @@ from sayso.training.replay import Successes, wasted, without_loops
 from sayso.training.rollouts import Player
 from sayso.training.settings import load_config
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 
 class Chain:
     """Three steps that no action changes. The last one pays."""

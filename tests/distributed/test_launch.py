@@ -9,6 +9,7 @@ import time
 
 import psutil
 import pytest
+from effort import exhaustive
 from processes import alive, recorded_pids, wait_until
 
 from sayso import SaysoError, UsageError
@@ -90,6 +91,7 @@ def test_a_kill_is_named(tmp_path):
     assert str(error).startswith("Worker 1 was killed by SIGKILL.")
 
 
+@exhaustive
 def test_a_stopped_worker_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(crew, "FROZEN", 1)
     assert "Worker 1 stalled" in str(failure_of(tmp_path, lambda: os.kill(os.getpid(), signal.SIGSTOP)))

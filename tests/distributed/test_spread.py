@@ -12,6 +12,7 @@ import oracle
 import pytest
 import tiny
 import torch
+from effort import EXHAUSTIVE
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import sayso
@@ -29,11 +30,14 @@ SHARD = {"shard": True, "precision": "float32"}
 CASES = {
     "gpt2 lora": {"lora": {"rank": 2}},
     "t5 sharded": SHARD,
-    "t5 sharded rows": {**SHARD, "layout": "rows", "gradient_checkpointing": True},
-    "t5 sharded lora": {**SHARD, "lora": {"rank": 2}},
-    "llama sharded offloaded": {**SHARD, "offload": True},
-    "llama sharded top block": {**SHARD, "train_blocks": 1},
 }
+if EXHAUSTIVE:
+    CASES |= {
+        "t5 sharded rows": {**SHARD, "layout": "rows", "gradient_checkpointing": True},
+        "t5 sharded lora": {**SHARD, "lora": {"rank": 2}},
+        "llama sharded offloaded": {**SHARD, "offload": True},
+        "llama sharded top block": {**SHARD, "train_blocks": 1},
+    }
 
 
 def model_of(case, seed=0):

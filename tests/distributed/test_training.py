@@ -11,6 +11,7 @@ import psutil
 import pytest
 import runs
 import torch
+from effort import EXHAUSTIVE, exhaustive
 from processes import alive, wait_until
 
 from sayso.distributed.launch import run_workers
@@ -26,11 +27,19 @@ KINDS = {
     **{name: {**MIXED, "algorithm.name": name} for name in ("grpo", "rloo", "gigpo", "rft")},
     **{name: {**WRITTEN, "algorithm.name": name, "algorithm.kl": 0} for name in ("sft", "ilql")},
 }
-CASES = [
+EVERY_CASE = [
     *((2, kind, shard) for kind in ("chosen", "written") for shard in (False, True)),
     *((3, kind, shard) for kind in ("chosen", "written", "few") for shard in (False, True)),
     *((2, kind, kind == "ilql") for kind in ("grpo", "rloo", "gigpo", "rft", "sft", "ilql")),
 ]
+MAIN_CASES = [
+    (2, "chosen", True),
+    (2, "written", False),
+    (2, "grpo", False),
+    (3, "chosen", False),
+    (3, "few", True),
+]
+CASES = EVERY_CASE if EXHAUSTIVE else MAIN_CASES
 FAULTY = {**runs.SMALL, **THREE_UPDATES, **MIXED, "env.id": "faulty_envs:Faulty", "checkpoint.every": 1}
 
 
@@ -67,7 +76,8 @@ def trained(tmp_path_factory, gpt2_folder):
         settings = KINDS[kind] | data | {"distributed.shard": shard}
         return root / f"{workers} {kind} {shard}", gpt2_folder, settings
 
-    train_all([job(1, kind, False) for kind in KINDS] + [(root / "unbroken", gpt2_folder, FAULTY)])
+    kinds = [kind for kind in KINDS if any(kind in case for case in CASES)]
+    train_all([job(1, kind, False) for kind in kinds] + [(root / "unbroken", gpt2_folder, FAULTY)])
     # This run makes an update on two sharded workers, one on three, and its last in this process.
     for workers in (2, 3):
         relay = (root / "relay", gpt2_folder, WRITTEN, {"distributed.shard": True, "updates": workers - 1})
@@ -126,6 +136,7 @@ def machines():
             subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
+@exhaustive
 def test_two_machines_name_a_cut_link_and_then_resume(trained, machines, command, tmp_path):
     timeout, started = 15, []
 

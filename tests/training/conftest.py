@@ -5,9 +5,8 @@ from toy_envs import WORDS
 
 
 @pytest.fixture(autouse=True)
-def no_report(monkeypatch):
-    """Drawing the curves takes longer than a tiny run. The command's own tests keep it."""
-    monkeypatch.setattr("sayso.training.jobs.write_report", lambda runs: None)
+def no_report(no_report):
+    """For every test in this folder."""
 
 
 @pytest.fixture(scope="session")

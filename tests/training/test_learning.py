@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import runs
+from effort import exhaustive
 
 import sayso
 
@@ -33,7 +34,9 @@ def test_learns_to_write(name, word_model, tmp_path):
     assert high > 0.85
 
 
-@pytest.mark.parametrize("name", ["ppo", "grpo", "rloo", "gigpo", "sft"])
+@pytest.mark.parametrize(
+    "name", ["ppo", "gigpo", "sft", *(pytest.param(name, marks=exhaustive) for name in ("grpo", "rloo"))]
+)
 def test_learns_to_choose(name, gpt2_folder, tmp_path):
     settings = {"algorithm.name": name, "optimizer.lr": 2e-3, "algorithm.steps": 6, "algorithm.minibatch": 64}
     low, high = success_before_and_after(tmp_path, gpt2_folder, 20, settings)
@@ -116,6 +119,7 @@ def test_ilql_does_better_than_the_data_that_it_imitates(word_model, tmp_path):
     )
 
 
+@exhaustive
 def test_ilql_learns_to_choose_from_a_run_of_random_play(word_model, tmp_path):
     task = {"env.id": "toy_envs:ChosenEcho", "prompt.template": "raw"}
     played = runs.train(tmp_path / "played", word_model, BIGGER, task, "policy.kind=random")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from effort import exhaustive
 from lamorel_runs import config_v2
 from omegaconf import OmegaConf
 from processes import alive, recorded_pids
@@ -81,6 +82,7 @@ def test_a_lora_ppo_script_that_never_closes_ends_with_status_0(launch, tmp_path
     assert saved[adapter].any()
 
 
+@exhaustive
 def test_a_glam_script_on_two_launchers(launch, tmp_path, shared_data, t5_folder):
     common = [
         f"--config-path={shared_data('lamorel_configs')}",
