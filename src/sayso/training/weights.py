@@ -41,7 +41,10 @@ def fingerprint(agent: Agent, team: Team) -> int:
 def restore_weights(agent: Agent, checkpoint: Checkpoint, team: Team) -> None:
     """Make the starting agent the checkpoint's."""
     if fingerprint(agent, team) != checkpoint.state["starting_model"]:
-        raise UsageError(f"model.name no longer has the weights that {checkpoint.folder} was trained from")
+        raise UsageError(
+            f"model.name no longer has the weights that {checkpoint.folder} was trained from. "
+            "Keep the run's model and policy.kind."
+        )
     agent.restore(checkpoint.state["agent"])
     if checkpoint.state["update"] == 0:
         return
