@@ -7,19 +7,19 @@ import tempfile
 import sayso
 
 LEVEL = "env.id=BabyAI-GoToRedBall-v0 env.kwargs.room_size=5 env.kwargs.num_dists=0"
-SHORT = "updates=8 env.count=16"
-HEAD, UNPRETRAINED = "policy.kind=action_head", "optimizer.lr=5e-5"
+HEAD, EMBEDDINGS = "policy.kind=action_head", "model.pretrained=embeddings"
 BASELINES = {
     "random": "quickstart policy.kind=random updates=0",
     "bot": "quickstart policy.kind=bot updates=0",
     "zero-shot": "quickstart updates=0 policy.calibrate=false policy.normalise=sum prompt.template=glam",
-    "drrn": "drrn updates=200 prompt.template=plain prompt.history=1 optimizer.lr=1e-3",
-    "symbolic": "symbolic updates=12 env.count=16 algorithm.steps=20 algorithm.minibatch=80",
-    "gflan": f"quickstart {SHORT}",
-    "aflan": f"quickstart {SHORT} {HEAD}",
-    "npae": f"quickstart {SHORT} {HEAD} {UNPRETRAINED} model.pretrained=embeddings",
-    "npa": f"quickstart {SHORT} {HEAD} {UNPRETRAINED} model.pretrained=false",
-    "npe": f"quickstart {SHORT} {UNPRETRAINED} model.pretrained=embeddings",
+    "drrn": "drrn updates=400 env.count=8 prompt.template=raw prompt.history=1 optimizer.lr=2e-3",
+    "symbolic": "symbolic updates=25 env.count=16 algorithm.steps=20 algorithm.minibatch=80 "
+    "algorithm.epochs=2 algorithm.whiten=true env.reward_scale=1 optimizer.lr=5e-4",
+    "gflan": "quickstart updates=8 env.count=16",
+    "aflan": f"quickstart updates=8 env.count=16 {HEAD}",
+    "npae": f"quickstart updates=16 env.count=16 optimizer.lr=5e-5 {HEAD} {EMBEDDINGS}",
+    "npa": f"quickstart updates=8 env.count=16 optimizer.lr=5e-5 {HEAD} model.pretrained=false",
+    "npe": f"quickstart updates=14 env.count=16 optimizer.lr=1e-5 policy.temperature=10 {EMBEDDINGS}",
     "cloning": "quickstart updates=4 env.count=16 algorithm.name=sft algorithm.minibatch=32",
 }
 
