@@ -19,7 +19,7 @@ BASELINES = {
     "aflan": f"quickstart updates=8 env.count=16 {HEAD}",
     "npae": f"quickstart updates=16 env.count=16 optimizer.lr=5e-5 {HEAD} {EMBEDDINGS}",
     "npa": f"quickstart updates=8 env.count=16 optimizer.lr=5e-5 {HEAD} model.pretrained=false",
-    "npe": f"quickstart updates=14 env.count=16 optimizer.lr=1e-5 policy.temperature=10 {EMBEDDINGS}",
+    "npe": f"quickstart updates=14 env.count=16 optimizer.lr=1e-4 {EMBEDDINGS}",
     "cloning": "quickstart updates=4 env.count=16 algorithm.name=sft algorithm.minibatch=32",
 }
 

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import tiny
 import torch
 from safetensors.torch import load_file
 
@@ -101,6 +102,16 @@ def test_only_the_embeddings_are_pretrained(t5_folder):
         assert torch.equal(stack.embed_tokens.weight, saved["shared.weight"])
     name = "encoder.block.0.layer.0.SelfAttention.q.weight"
     assert not torch.equal(model.state_dict()[name], saved[name])
+
+
+def test_a_head_that_was_saved_apart_from_the_embeddings_starts_at_random(tmp_path):
+    tok = tiny.tokenizer(appends_eos=True)
+    saved = tiny.t5(tok)
+    saved.lm_head.weight = torch.nn.Parameter(torch.randn_like(saved.lm_head.weight))  # as in flan-t5
+    settings = {"model.name": tiny.save(tmp_path, saved, tok), "model.pretrained": "embeddings"}
+    model = build_agent(load_config("quickstart", [settings]), Team.alone(), reference=False).lm.model
+    assert torch.equal(model.shared.weight, saved.shared.weight)
+    assert model.lm_head.weight.abs().max() <= 32**-0.5
 
 
 @pytest.mark.parametrize(

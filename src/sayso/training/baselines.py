@@ -80,6 +80,11 @@ def embeddings_only(settings: ModelConfig) -> dict[str, Any]:
         read_model(settings.name, torch.float32, pretrained, settings.trust_remote_code)
         for pretrained in (False, True)
     )
+    if trained.get_output_embeddings().weight is not trained.get_input_embeddings().weight:
+        # flan-t5's config ties the two, but as a vocabulary head its embeddings give logits in the thousands.
+        head = new.get_output_embeddings()
+        head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
+        head.reset_parameters()
     new.get_input_embeddings().weight.copy_(trained.get_input_embeddings().weight)
     return {"model": new, "tokenizer": settings.name, "pretrained": True}
 
