@@ -132,9 +132,11 @@ def _branches(network: Network, cache: Cache | None) -> Tensor:
 
 
 def _steps(network: Network) -> Iterator[tuple[Tensor, Tensor]]:
-    cache = Cache(2**30)
+    cache, padding = Cache(2**30), network.anatomy.setting("pad_token_id")
+    # RoBERTa gives the padding token no position, but its cache counts it.
+    start = (padding,) if padding in range(network.anatomy.vocabulary_size) else ()
     for step in _STEPS:
-        lines = [_line(network, tokens, ()) for tokens in step]
+        lines = [network.line(start + _line(network, tokens, ()).tokens, ()) for tokens in step]
         yield _hidden(network, lines, 1, cache), _hidden(network, lines, 1, None)
         if cache.progress is None:
             raise NotImplementedError("it returns no cache")
