@@ -1,6 +1,6 @@
 # flan-t5-small learns to walk to the red ball among seven other objects, on a CPU.
 # It clones 2,048 steps of BabyAI's bot, then learns from its own successes.
-# Without a bot, set algorithm.clone_updates=0 and updates=80. docs/glam.md has the results.
+# Without a bot, set algorithm.clone_updates=0 updates=80 optimizer.decay=100. docs/glam.md has the results.
 updates: 48                 # of 16 environments × 16 steps: 12,288 steps in all, the bot's included
 
 model:
