@@ -1,6 +1,6 @@
 """Two one-thread workers against one: training speed, and the memory that each holds.
 
-    python benchmarks/workers.py [--model NAME] [--updates 3] [--only speed|memory] [--sharded]
+    python benchmarks/workers.py [--model NAME] [--updates 3] [--only speed|memory] [--sharded] [--minibatch N]
 
 Both crews train the quickstart recipe in float32, so they play the same episodes. It needs two idle cores.
 """
@@ -49,6 +49,7 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=3)
     parser.add_argument("--only", choices=["speed", "memory"])
     parser.add_argument("--sharded", action="store_true", help="time two sharded workers too")
+    parser.add_argument("--minibatch", type=int, default=64, help="steps in an optimiser step")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported, here and in the workers
 
@@ -56,6 +57,7 @@ def main() -> None:
         crews = {"1 worker": {}, "2 workers": {"workers": 2}}
         if options.sharded:
             crews["2 workers, sharded"] = {"workers": 2, "distributed.shard": True}
+        crews = {name: own | {"algorithm.minibatch": options.minibatch} for name, own in crews.items()}
         times = {name: seconds_an_update(options.model, options.updates, own) for name, own in crews.items()}
         for name, seconds in times.items():
             print(f"{name:<20} {seconds:6.2f} s an update  {times['1 worker'] / seconds:.2f}×")
