@@ -1,6 +1,6 @@
 """Two one-thread workers against one: training speed, and the memory that each holds.
 
-    python benchmarks/workers.py [--model NAME] [--updates 3] [--only speed|memory] [--sharded] [--minibatch N]
+    python benchmarks/workers.py [--model M] [--updates N] [--minibatch N] [--only speed|memory] [--sharded]
 
 Both crews train the quickstart recipe in float32, so they play the same episodes. It needs two idle cores.
 """
