@@ -24,13 +24,17 @@ def serve(descriptor: int) -> None:
         signal.signal(number, signal.default_int_handler)
     os.set_inheritable(descriptor, False)
     pipe, name, more = Connection(descriptor), f"Worker {os.environ['RANK']}", True
+    pooled = False
     with suppress(EOFError, OSError, KeyboardInterrupt):
         while more:
             path, job, more = pipe.recv()
+            pooled = pooled or more
             answer = _answer(path, job, name)
             sys.stdout.flush()
             pipe.send(answer)
     _leave_quietly()
+    if pooled:
+        os._exit(0)  # a thread of torch can abort the interpreter's own exit, with an alarming message
 
 
 def run_with_log(level: int, function: Callable[[Any], Any], argument: Any) -> Any:
