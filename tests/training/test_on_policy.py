@@ -79,6 +79,16 @@ def test_a_history_follows_the_chat_template_and_keeps_the_sampled_ids(chat_mode
     assert tok.decode(second.context[start:]) == "</s>\n<user>say red</s>\n<assistant>"
 
 
+@pytest.mark.parametrize(("history", "numbers"), [("all", ["0", "1", "2"]), (2, ["0", "1"])])
+def test_a_chat_numbers_its_observations(history, numbers, chat_model, trained_steps, tmp_path):
+    settings = {"env.id": "toy_envs:Echo", "env.kwargs.turns": 3, "env.count": 1, "algorithm.name": "sft"}
+    prompt = {"prompt.template": "{index} {observation}", "prompt.history": history, "updates": 1}
+    runs.train(tmp_path, chat_model, settings, prompt)
+    longest = max((step.decision.context for step in trained_steps), key=len)
+    turns = AutoTokenizer.from_pretrained(chat_model).decode(longest).split("<user>")[1:]
+    assert [turn.split()[0] for turn in turns] == numbers
+
+
 def test_a_sampled_end_token_is_trained_and_not_doubled(chat_model, trained_steps, tmp_path):
     settings = {
         "env.id": "toy_envs:Echo",

@@ -19,7 +19,9 @@ from toy_envs import Corridor
 import sayso
 from sayso.training import checkpoints
 from sayso.training.language_agent import LanguageAgent
+from sayso.training.origin import find_origin
 from sayso.training.run_folder import RunFolder
+from sayso.training.trained import language_agent
 
 CHOSEN = {"env.id": "BabyAI-GoToRedBallNoDists-v0", "env.max_steps": 5, "eval.every": 5, "eval.episodes": 1}
 WRITTEN = {
@@ -231,3 +233,30 @@ def test_the_best_checkpoint_outlives_later_ones(gpt2_folder, tmp_path, monkeypa
 def test_frozen_weights_are_not_stored(gpt2_folder, tmp_path):
     names = runs.weights(runs.train(tmp_path, gpt2_folder, "model.lora.rank=2"))
     assert all("lora_" in name or name.startswith("heads.value.") for name in names)
+
+
+def test_changed_prompts_are_refused_and_the_old_ones_still_resume(gpt2_folder, tmp_path):
+    prompts, run = tmp_path / "prompts.txt", tmp_path / "run"
+    kwargs = {"prompts": prompts, "reward": f"{__name__}:length"}
+    settings = {"env.id": "sayso/Prompts-v0", "env.kwargs": kwargs, "algorithm.steps": 1}
+    prompts.write_text("one\ntwo steps\nthree red doors\n")
+    before = runs.outcome(runs.train(run, gpt2_folder, settings, {"updates": 1}))
+    prompts.write_text("one\ntwo keys\nthree blue doors\n")
+    with pytest.raises(sayso.UsageError, match=r"prompts in env\.kwargs have changed"):
+        runs.train(run, gpt2_folder, settings)
+    assert runs.outcome(run) == before
+    prompts.write_text("one\r\ntwo steps\r\n\r\nthree red doors")
+    assert len(runs.metrics(runs.train(run, gpt2_folder, settings))) == 2
+
+
+def length(replies):
+    return [len(reply) for reply in replies]
+
+
+def test_a_run_that_is_still_training_is_read_at_its_new_checkpoint(gpt2_folder, tmp_path):
+    run = runs.train(tmp_path, gpt2_folder, {"updates": 1})
+    origin = find_origin(run)
+    runs.train(run, gpt2_folder, {"updates": 2})  # as if while the reader loads its model
+    stored = language_agent(origin).stored()
+    assert origin.checkpoint.state["update"] == 2
+    assert all(stored[name].equal(weight) for name, weight in runs.weights(run).items())

@@ -46,6 +46,7 @@ class Prompts(TextEnv):
         if eval_prompts is not None:
             self._reward.require(_columns(self._held_out), "eval_prompts")
         self._row = self._training[0]
+        self._digest = _hash("".join(_hash(row.prompt).hex() for row in self._training)).hex()
 
     def make_sibling(self) -> Self:
         return copy.copy(self)
@@ -56,7 +57,7 @@ class Prompts(TextEnv):
             seed = int(self.np_random.integers(EVALUATION_SEEDS))
         rows = self._training if seed < EVALUATION_SEEDS else self._held_out
         self._row = rows[seed % EVALUATION_SEEDS % len(rows)]
-        return self._row.prompt, {"row": self._row.number}
+        return self._row.prompt, {"row": self._row.number, "digest": self._digest}
 
     def step(self, action: str) -> Transition:
         return self.step_many([self], [action])[0]

@@ -37,7 +37,7 @@ def train(recipe: Source, *overrides: Override | list[str], **settings: Any) -> 
 
     from sayso.training.jobs import train_as_worker
 
-    _on_workers(train_as_worker, config)
+    on_workers(train_as_worker, config)
     return folder.path
 
 
@@ -60,7 +60,7 @@ def evaluate(
     job = functools.partial(
         evaluate_as_worker, origin=origin, episodes=episodes, greedy=greedy, writes=writes
     )
-    return _on_workers(job, origin.config)
+    return on_workers(job, origin.config)
 
 
 def _fitted(recipe: Source, overrides: list[Override]) -> Config:
@@ -81,7 +81,7 @@ def _listed(overrides: tuple[Override | list[str], ...], settings: dict[str, Any
     ]
 
 
-def _on_workers(job: Callable[[Config], T], config: Config) -> T:
+def on_workers(job: Callable[[Config], T], config: Config) -> T:
     from sayso.distributed.launch import run_workers
     from sayso.distributed.team import launched
 

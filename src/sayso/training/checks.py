@@ -46,19 +46,19 @@ def has_demonstrations(config: Config) -> bool:
 
 def check_training(config: Config) -> None:
     check_trackers(config.log.trackers)
-    check_baseline(config)
     settings = config.algorithm
     imitates = settings.name == "sft" or settings.clone_updates > 0
+    check_baseline(config)
     if settings.name == "ilql" and not config.data.path:
         raise UsageError("ilql learns from data with rewards. Set data.path to a file or to a run folder.")
     if config.data.path:
         read_transcripts(config.data, needs_rewards=settings.name == "ilql")
-    try:
-        check_playing(config, expert=imitates and not config.data.path)
-    except UsageError as error:
-        if "expert_action" not in str(error) or not imitates:
-            raise
-        raise UsageError(f"{error} Or give demonstrations in a file, as data.path.") from error
+    if imitates and not has_demonstrations(config):
+        raise UsageError(
+            f"{config.env.id} has no expert: give it a method expert_action(). "
+            "Or give demonstrations in a file, as data.path."
+        )
+    check_playing(config, expert=imitates and not config.data.path)
 
     from sayso.training.methods import find_algorithm
 

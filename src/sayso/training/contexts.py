@@ -76,7 +76,7 @@ class Contexts:
     def _extend(self, last: Decision, view: View, turn: int, candidates: Sequence[str]) -> Context:
         """Append ids to the very ones that were sampled. Tokenising the whole text could change those."""
         if self.chat:
-            text = self._chat(None, [view, view], [PLACEHOLDER]).partition(PLACEHOLDER)[2]
+            text = self._chat(None, [view, view], [PLACEHOLDER], first_index=turn - 1).partition(PLACEHOLDER)[2]
             if last.tokens and last.tokens[-1] in self.lm.end_tokens:
                 text = text.removeprefix(self.lm.tokenizer.decode(last.tokens[-1:]))
         else:
@@ -89,12 +89,13 @@ class Contexts:
         ids, *options = self.lm.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         return Context(text, before + tuple(ids), tuple(map(tuple, options)), continues=bool(before))
 
-    def _chat(self, system: str | None, views: list[View], actions: list[str]) -> str:
+    def _chat(self, system: str | None, views: list[View], actions: list[str], first_index: int = 0) -> str:
         messages = [{"role": "system", "content": system}] if system else []
         for turn, view in enumerate(views):
             if turn:
                 messages.append({"role": "assistant", "content": actions[turn - 1]})
-            messages.append({"role": "user", "content": self.whole.message(view, first=turn == 0)})
+            content = self.whole.message(view, first=turn == 0, index=first_index + turn)
+            messages.append({"role": "user", "content": content})
         try:
             return self.lm.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         except TemplateError as error:

@@ -7,7 +7,7 @@ from sayso.distributed.team import Team
 from sayso.envs.batch import EnvBatch
 from sayso.envs.contract import Outcome, View
 from sayso.training.classifier import with_classifier
-from sayso.training.config import EnvConfig
+from sayso.training.config import PROMPTS_ENV, EnvConfig
 
 T = TypeVar("T")
 
@@ -29,6 +29,13 @@ class Environments:
 
     def expert(self, indices: Iterable[int]) -> dict[int, str]:
         return self._everywhere(dict.fromkeys(indices), lambda own: self.batch.expert(list(own)))
+
+    def prompts_digest(self) -> str | None:
+        """Tells one set of RLHF training prompts from another."""
+        if self.settings.id != PROMPTS_ENV:
+            return None
+        view, _ = self.reset({0: 0})[0]
+        return view.info["digest"]
 
     def close(self) -> None:
         self.batch.close()

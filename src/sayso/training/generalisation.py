@@ -11,7 +11,7 @@ from typing import Any
 from sayso.envs.contract import EVALUATION_SEEDS
 from sayso.envs.options import one_of, whole_number
 from sayso.errors import UsageError
-from sayso.training.api import _on_workers
+from sayso.training.api import on_workers
 from sayso.training.checks import check_playing
 from sayso.training.config import Config, template_of
 from sayso.training.origin import Origin, find_origin
@@ -69,7 +69,7 @@ def measure(
     origin = find_origin(source, overrides, checkpoint)
     tests = plan(origin.config, names)
     job = functools.partial(_play_as_worker, origin=origin, tests=tests, episodes=episodes, greedy=greedy)
-    return _on_workers(job, origin.config)
+    return on_workers(job, origin.config)
 
 
 def plan(config: Config, names: Sequence[str]) -> dict[str, Config]:

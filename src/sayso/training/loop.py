@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from sayso.distributed.team import Team
+from sayso.errors import UsageError
 from sayso.training import evaluation
 from sayso.training.agent import Agent
 from sayso.training.building import Stage, build_stages, environment_count
@@ -40,6 +41,7 @@ class Loop:
         self.optimiser = Optimiser(agent.parameters(), config.optimizer)
         self.stages = build_stages(config, agent, self.envs, self.optimiser)
         self.starting_model = fingerprint(agent, team)
+        self.prompts = self.envs.prompts_digest()
         self.update = 0  # completed so far
         self.steps = 0
         self.best: dict[str, Any] | None = None
@@ -58,6 +60,11 @@ class Loop:
 
     def resume(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
+        if state.get("prompts", self.prompts) != self.prompts:
+            raise UsageError(
+                "the training prompts in env.kwargs have changed since this run began. Choose a new "
+                f"output, with model.name={self.folder.path} to go on from this run's weights."
+            )
         self.update, self.steps, self.best = state["update"], state["steps"], state["best"]
         restore_weights(self.agent, checkpoint, self.team)
         self.optimiser.restore(checkpoint.tensors(MOMENTS))
@@ -148,6 +155,7 @@ class Loop:
             "steps": self.steps,
             "best": self.best,
             "starting_model": self.starting_model,
+            "prompts": self.prompts,
             "agent": self.agent.state(),
             "source": stage.source.state(),
             "learner": stage.learner.state(),

@@ -25,10 +25,17 @@ HERE = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Origin:
     config: Config
     checkpoint: Checkpoint | None = None
+    which: str | int = "last"
+
+    def catch_up(self) -> Checkpoint | None:
+        """The checkpoint to read now. A run that is still training may have replaced the one first found."""
+        if self.checkpoint is not None and not self.checkpoint.folder.exists():
+            self.checkpoint = RunFolder(self.checkpoint.folder.parents[1]).checkpoint(self.which)
+        return self.checkpoint
 
 
 def find_origin(
@@ -42,7 +49,7 @@ def find_origin(
     ):
         config, checkpoint = folder.config([HERE, *overrides]), folder.checkpoint(which)
         checkpoint.verify(WEIGHTS)
-        return Origin(config, checkpoint)
+        return Origin(config, checkpoint, which)
     if which != "last":
         raise UsageError(f"{source} is not a run folder, so it has no checkpoint {which!r}")
     policy = read_policy(folder.path)

@@ -42,8 +42,8 @@ def starting_agent(config: Config, team: Team, *, reference: bool) -> Agent:
 
 def open_agent(origin: Origin, team: Team, *, reference: bool = False) -> Agent:
     agent = starting_agent(origin.config, team, reference=reference)
-    if origin.checkpoint is not None:
-        restore_weights(agent, origin.checkpoint, team)
+    if checkpoint := team.broadcast(origin.catch_up()):
+        restore_weights(agent, checkpoint, team)
     return agent
 
 
