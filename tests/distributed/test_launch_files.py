@@ -49,6 +49,8 @@ def test_every_sample_file_is_read(shared_data, monkeypatch):
         ("distributed_type: NO\nmixed_precision: no", {}),
         ("distributed_type: multi_gpu\r\nmixed_precision: BF16\r\n", {"precision": "bfloat16"}),
         ("dynamo_backend: 'NO'\nmegatron_lm_config: {}\ncommands: null", {}),
+        ("distributed_type: NO\nfp16: false\nipex_config: {ipex: false}", {}),
+        ("distributed_type: NO\nfp16: true", {"precision": "auto"}),
         ("mixed_precision: fp16", {"precision": "auto"}),
         ("distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}", {"shard": True}),
         (

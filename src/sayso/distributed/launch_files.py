@@ -21,6 +21,7 @@ LARGEST_FILE = 1_000_000  # bytes
 _ACCELERATE = {
     **{key: key for key in ("distributed_type", "num_processes", "num_machines", "machine_rank")},
     **{key: key for key in ("main_process_ip", "main_process_port", "gpu_ids", "use_cpu", "mixed_precision")},
+    "fp16": "fp16",  # what mixed_precision was in early files
     "deepspeed_config.deepspeed_config_file": "deepspeed_file",
     "deepspeed_config.zero_stage": "stage",
     "deepspeed_config.offload_optimizer_device": "offload_optimizer",
@@ -49,7 +50,7 @@ _WITHOUT_EFFECT = """
     enable_cpu_affinity *.deepspeed_multinode_launcher *.zero3_init_flag fsdp_config.fsdp_* steps_per_print
     wall_clock_breakdown zero_allow_untested_optimizer *.overlap_comm *.contiguous_gradients *.sub_group_size
     *_bucket_size *.allgather_partitions *.reduce_scatter *.round_robin_gradients *.stage3_* *.pin_memory
-    fp16.*scale* fp16.hysteresis
+    fp16.*scale* fp16.hysteresis ipex_config
 """.split()  # noqa: SIM905
 _REPORTED = {
     "optimizer": "the script's optimiser is used",
@@ -123,7 +124,7 @@ def launch_settings() -> LaunchSettings:
 def read_launch_file(path: str | Path) -> tuple[LaunchFile, LaunchSettings]:
     """Reads an accelerate file with the DeepSpeed file that it names, or a DeepSpeed file alone."""
     content = _parse(Path(path))
-    if any(key.split(".")[0] in content for key in _DEEPSPEED):
+    if "distributed_type" not in content and any(key.split(".")[0] in content for key in _DEEPSPEED):
         file = _validate(path, content, _DEEPSPEED, {"distributed_type": "deepspeed", "stage": 0})
     else:
         file = _validate(path, content, _ACCELERATE, {})

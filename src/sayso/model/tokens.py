@@ -113,7 +113,7 @@ class Codec:
             size = f"{total} tokens ({parts})" if room < self.window else f"{len(context)} tokens"
             raise UsageError(
                 f"An input of {size} is longer than the model's window of {self.window}. "
-                "Shorten it, or set truncate to 'left' or 'right'."
+                "Shorten it. sayso.load and a recipe's model can also set truncate to 'left' or 'right'."
             )
         return self._truncated(context, room)
 

@@ -76,7 +76,9 @@ class Contexts:
     def _extend(self, last: Decision, view: View, turn: int, candidates: Sequence[str]) -> Context:
         """Append ids to the very ones that were sampled. Tokenising the whole text could change those."""
         if self.chat:
-            text = self._chat(None, [view, view], [PLACEHOLDER], first_index=turn - 1).partition(PLACEHOLDER)[2]
+            text = self._chat(None, [view, view], [PLACEHOLDER], first_index=turn - 1).partition(PLACEHOLDER)[
+                2
+            ]
             if last.tokens and last.tokens[-1] in self.lm.end_tokens:
                 text = text.removeprefix(self.lm.tokenizer.decode(last.tokens[-1:]))
         else:

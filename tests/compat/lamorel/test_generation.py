@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 from lamorel_runs import CONTEXTS, ids, wrap
+from transformers import GenerationConfig
 
 from sayso.compat.lamorel.generation import generate
 
@@ -53,6 +54,15 @@ def test_samples_stop_at_the_end_token_and_have_the_sampled_distribution(build):
             expected = full[range(len(tokens)), tokens] - full.topk(20).values.logsumexp(-1)
             np.testing.assert_allclose(sample["tokens_logprob"], expected, atol=1e-4)
             np.testing.assert_allclose(sample["text_logprob"], expected.sum(), atol=1e-4)
+
+
+def test_a_generation_config_keeps_the_models_end_tokens():
+    model = tiny.gpt2(TOK)
+    ends = model.generation_config.eos_token_id = list(range(1, len(TOK), 2))
+    config = GenerationConfig(do_sample=True, max_new_tokens=20, num_return_sequences=8)
+    (samples,) = generate(wrap(model, TOK), ["go"], True, None, {"generation_config": config})
+    assert len({len(sample["tokens"]) for sample in samples}) > 1
+    assert all(sample["tokens"][-1] in ends and np.isfinite(sample["text_logprob"]) for sample in samples)
 
 
 @kinds

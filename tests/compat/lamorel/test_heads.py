@@ -220,6 +220,33 @@ def test_a_swapped_in_adapter_trains_with_checkpointing_and_can_be_disabled(buil
         oracle.assert_same_scores(plain, true_scores(base, TOK))
 
 
+@kinds
+@encodings
+@pytest.mark.parametrize("method", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_virtual_tokens_stay_next_to_the_context(build, pre_encoded, method):
+    import peft
+
+    task = "SEQ_2_SEQ_LM" if build is tiny.t5 else "CAUSAL_LM"
+    model = peft.get_peft_model(build(TOK), getattr(peft, method)(task_type=task, num_virtual_tokens=3))
+    wrapper = wrap(model, TOK, heads={"spy": Spy()}, pre_encode_inputs=pre_encoded)
+    actual = column(wrapper(["__score", "spy"], CONTEXTS, CANDIDATES, require_grad=True))
+    expected = true_scores(model, TOK)
+    oracle.assert_same_scores(actual, expected)
+    found, wanted = (oracle.gradient(torch.cat(s).sum(), model.parameters()) for s in (actual, expected))
+    oracle.assert_same_gradient(found, wanted)
+
+
+def test_scores_can_be_divided_in_place_and_follow_an_outer_no_grad():
+    wrapper = wrap(tiny.gpt2(TOK), TOK)
+    halves = column(wrapper(["__score"], CONTEXTS, CANDIDATES, require_grad=True))
+    for own in halves:
+        own /= 2
+    with torch.no_grad():
+        whole = column(wrapper(["__score"], CONTEXTS, CANDIDATES, require_grad=True))
+    oracle.assert_same_scores([2 * own for own in halves], whole)
+    assert (halves[0].requires_grad, whole[0].requires_grad) == (True, False)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

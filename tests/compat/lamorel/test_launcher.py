@@ -165,6 +165,19 @@ def test_a_mistake_is_one_message_before_any_process_starts(refusal, tmp_path, m
     assert named in message
 
 
+def test_a_script_gets_its_overrides_as_typed_under_hydras_old_rules(refusal, tmp_path, monkeypatch):
+    def run_script(arguments, **_):
+        sys.exit(arguments)
+
+    monkeypatch.setattr(launcher, "run_script", run_script)
+    flags = saved_config(tmp_path, config_v2("none"), path=__file__, name="lr=1,seed=2")
+    with (tmp_path / "run.yaml").open("a") as file:
+        file.write("defaults:\n  - _self_\n  - hydra/job_logging: disabled\n")
+    with pytest.warns(UserWarning, match="override"):
+        arguments, _ = refusal(*flags, "+rl_script_args.out=${rl_script_args.name}")
+    assert "+rl_script_args.out=${rl_script_args.name}" in arguments
+
+
 def test_only_launched_scripts_see_the_stand_ins():
     for name in ("gym", "babyai", "babyai_text"):
         found = importlib.util.find_spec(name)

@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 from lamorel import Caller
 from sayso import UsageError
 from sayso.compat.lamorel import building
+from sayso.compat.lamorel.generation import generate
 from sayso.compat.lamorel.gpus import assign_gpus
 from sayso.compat.lamorel.links import Groups
 from sayso.compat.lamorel.machines import part_v2, part_v3
@@ -71,7 +72,7 @@ def test_users_configs_run(shared_data, t5_folder, name, count):
             config_v2("m", parallelism={"use_gpus": True}),
             "llm_args.parallelism: .*'use_gpus'. Did you mean 'use_gpu'",
         ),
-        (config_v2("m", more={"accelerate_args": {"use_deepspeed": True}}), "'use_deepspeed'"),
+        (config_v2("m", more={"accelerate_args": {"use_deepspeed": True}}), "use_deepspeed is True"),
         (config_v2("m", more={"log_level": "loud"}), "log_level is 'loud'"),
         (config_v2("m", minibatch_size=0), "llm_args.minibatch_size is 0"),
         (config_v2("m", pretrained="???"), r"llm_args.pretrained is '\?\?\?'"),
@@ -211,6 +212,9 @@ def test_real_models_give_the_known_scores_beside_a_longer_context(build, name, 
     for keys in (["__score"], ["__score", "spy"]):
         scores = wrapper(keys, contexts, [list(expected), [" no"]])[0]["__score"]
         assert scores.tolist() == pytest.approx(list(expected.values()), abs=1e-3)
+    ((written,),) = generate(wrapper, contexts[:1], True, None, {"max_new_tokens": 10})
+    (scored,) = wrapper(["__score"], contexts[:1], [[written["tokens"].tolist()]])
+    assert written["text_logprob"] == pytest.approx(scored["__score"].item(), abs=2e-4)
 
 
 def test_random_weights_follow_the_seed_and_have_no_dropout(build, gpt2_folder):
@@ -235,7 +239,7 @@ def test_a_new_flan_t5_has_its_own_vocabulary_head(build, tmp_path):
     )
     config.write_text(config.read_text().replace('"scale_decoder_outputs": true,', ""))
     model = build(config_v2(str(tmp_path), pretrained=False))._LLM_model
-    assert model.lm_head.weight is not model.shared.weight
+    assert not torch.equal(model.lm_head.weight, model.shared.weight)
 
 
 def test_smaller_weights(build, gpt2_folder):
@@ -250,6 +254,28 @@ def test_smaller_weights(build, gpt2_folder):
             scores = torch.cat([result["__score"] for result in wrapper(keys, CONTEXTS, CANDIDATES, **logs)])
             torch.testing.assert_close(scores, expected, atol=0.2, rtol=0)
         assert wrapper._LLM_model.transformer.h[0].mlp.c_fc.weight.dtype == kind
+
+
+@pytest.mark.parametrize("listing", ["named_parameters", "state_dict"])
+def test_a_4_bit_model_loads_its_own_checkpoint(build, gpt2_folder, tmp_path, listing):
+    trained, fresh = (build(config_v2(gpt2_folder, load_in_4bit=True)) for _ in range(2))
+    trained._LLM_model.transformer.ln_f.weight.data *= 3
+    torch.save(dict(getattr(trained, listing)()), tmp_path / "model.checkpoint")
+    fresh.load_state_dict(torch.load(tmp_path / "model.checkpoint"), strict=True)
+    torch.testing.assert_close(*(each(["__score"], CONTEXTS, CANDIDATES) for each in (fresh, trained)))
+    other = {name: x + 1 if name.endswith(".absmax") else x for name, x in trained.state_dict().items()}
+    with pytest.raises(UsageError, match="another 4-bit model"):
+        fresh.load_state_dict(other)
+
+
+@pytest.mark.parametrize("size", [0, "???"])
+def test_what_cannot_matter_on_a_cpu_is_accepted(size):
+    flags = {"accelerate_args": {"monitor_interval": 5, "max_restarts": 0, "use_deepspeed": False}}
+    config = config_v2("m", more=flags, parallelism={"use_gpu": False, "model_parallelism_size": size})
+    assert read_settings(config).llm_args.parallelism.model_parallelism_size == 1
+    config.llm_args.parallelism.use_gpu = True
+    with pytest.raises(UsageError, match="model_parallelism_size"):
+        read_settings(config)
 
 
 def test_a_models_own_code_runs_only_when_asked(build, tmp_path, monkeypatch):

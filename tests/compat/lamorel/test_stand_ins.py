@@ -42,6 +42,7 @@ def test_levels_step_as_minigrids_do_and_restart(gym):
     assert outcomes == {True, False}
     with pytest.raises(UsageError, match="install gym"):
         gym.make("CartPole-v1")
+    assert gym.Env is gymnasium.Env
 
 
 def test_a_dict_list_picks_rows_and_can_be_sent():

@@ -1,5 +1,6 @@
 """From a model's settings to the module that an LLM process serves."""
 
+import copyreg
 import os
 from pathlib import Path
 from typing import Any
@@ -120,6 +121,10 @@ def _four_bits(chosen: Model, gpus: list[int], key: str) -> dict[str, Any]:
     if not chosen.pretrained:
         raise UsageError(f"{key}.load_in_4bit needs pretrained weights.")
     adapters.import_bitsandbytes()
+    from bitsandbytes.nn import Params4bit
+
+    # A packed weight would pickle its whole layer, which torch.load then refuses to read.
+    copyreg.pickle(Params4bit, lambda weight: weight.data.__reduce_ex__(2))
     quantization = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -136,4 +141,4 @@ def _untie_as_configured(model: Any) -> None:
     """transformers 5 ties every new T5's vocabulary head, but flan-t5 and its checkpoints have their own."""
     if getattr(model.config, "scale_decoder_outputs", True) is False:
         head = model.get_output_embeddings()
-        head.weight = nn.Parameter(head.weight.detach().clone())
+        head.weight = nn.Parameter(torch.randn_like(head.weight) * model.config.initializer_factor)

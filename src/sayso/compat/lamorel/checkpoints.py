@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _MODEL, _HEADS = "_LLM_model.", "_module_functions."
 # Constants that transformers used to save.
 _DEPARTED = re.compile(r"\.(attn\.bias|attention\.bias|masked_bias|causal_mask|inv_freq|position_ids)$")
+# bitsandbytes saves these beside a 4-bit weight, but loads only the weight.
+_SCALES = re.compile(r"\.weight\.((nested_)?(absmax|quant_map)|quant_state\.\w+)$")
 
 
 def modernise(module: nn.Module, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -26,7 +28,10 @@ def modernise(module: nn.Module, saved: Mapping[str, Tensor]) -> dict[str, Tenso
     weights = {}
     for name, tensor in saved.items():
         wrapped = re.sub(r"\.(weight|bias)$", r".base_layer.\1", name)  # PEFT before 0.6 had no base_layer
-        if name in current or not _DEPARTED.search(name):
+        if name in current and _SCALES.search(name):
+            if not torch.equal(tensor.cpu(), current[name].cpu()):
+                raise UsageError(f"The checkpoint's {name} comes from another 4-bit model than this one.")
+        elif name in current or not _DEPARTED.search(name):
             weights[wrapped if name not in current and wrapped in current else name] = tensor
     tied = defaultdict(list)
     for name, tensor in current.items():

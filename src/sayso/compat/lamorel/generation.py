@@ -11,6 +11,7 @@ from sayso.compat.lamorel.passes import Calls
 from sayso.compat.lamorel.rows import Padded, tensors
 from sayso.compat.lamorel.wrapper import Wrapper
 from sayso.model.records import Ids
+from sayso.model.sampling import tempered
 
 MOST_ROWS = 16  # each keeps a whole vocabulary of scores for each new token
 
@@ -36,8 +37,9 @@ def generate(
         return []
     policy = wrapper.policy
     prompts = [policy.codec.encode(ids, room=1)[0] for ids in wrapper.context_ids(contexts)]
-    defaults = options.get("generation_config") or policy.model.generation_config
-    settings = {key: value for key, value in (defaults.to_diff_dict() | options).items() if value is not None}
+    configs = [policy.model.generation_config, options.get("generation_config")]
+    layers = [*(config.to_diff_dict() for config in configs if config), options]
+    settings = {key: value for layer in layers for key, value in layer.items() if value is not None}
     writer = _Writer(wrapper, options, settings)
     results: list[list[dict[str, Any]]] = [[] for _ in prompts]
     for indices in writer.batches(prompts):
@@ -70,7 +72,8 @@ class _Writer:
         self.each, self.repeats = settings.get("num_return_sequences", 1), 1
         beams = settings.get("num_beams", 1)
         self.size = max(min(wrapper.settings.minibatch_size, MOST_ROWS) // max(self.each, beams), 1)
-        if settings.keys() - _BLIND_TO_PADDING or (self.causal and "max_new_tokens" not in settings):
+        counts_padding = self.causal and (self.calls.prompted or "max_new_tokens" not in settings)
+        if counts_padding or settings.keys() - _BLIND_TO_PADDING:
             self.size = 1
         if beams == 1 and settings.keys() & {"stop_strings", "stopping_criteria"}:
             # Among others, a sequence that such a rule has stopped could not be told from its padding.
@@ -89,7 +92,9 @@ class _Writer:
         with self.calls.runner.running(nullcontext, False, None):
             out = model.generate(input_ids=ids, attention_mask=mask, **self.options)
         beams = out.get("beam_indices")
-        logprobs = model.compute_transition_scores(out.sequences, out.scores, beams, normalize_logits=True)
+        # transformers' own normalize_logits is off by 1e-4 a token, with a large vocabulary.
+        steps = tuple(tempered(scores.float(), 1) for scores in out.scores)
+        logprobs = model.compute_transition_scores(out.sequences, steps, beams)
         written = []
         for row, sequence in enumerate(out.sequences.cpu()):
             tokens = sequence[width if self.causal else 1 :]

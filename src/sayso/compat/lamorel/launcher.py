@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,11 @@ def _start_hydra() -> None:
         except SaysoError as error:  # Hydra would add a traceback
             _exit(error)
 
-    hydra.main(version_base="1.3", config_path=None)(launch)()
+    # Scripts name no version_base, so their configs are read by the laxer rules of 1.1.
+    warnings.filterwarnings("ignore", "Future Hydra versions will no longer change working directory")
+    with warnings.catch_warnings(action="ignore"):
+        application = hydra.main(version_base="1.1", config_path=None)(launch)
+    application()
 
 
 def _exit(error: BaseException) -> None:
@@ -66,13 +71,13 @@ def _launch(config: Any, folder: Path, flags: list[str]) -> None:
     from hydra.core.hydra_config import HydraConfig
 
     hydra = HydraConfig.get()
+    os.chdir(hydra.runtime.cwd)
     settings = read_settings(config.get("lamorel_args"))
     settings.apply_log_level()
     script = _script(config, Path(hydra.runtime.cwd))
-    own = [
-        override for override in hydra.overrides.hydra if not override.startswith(("hydra.mode", "hydra.run"))
-    ]
-    arguments = [script, *hydra.overrides.task, *own, "hydra.run.dir=."]
+    as_typed: Any = OmegaConf.to_container(hydra.overrides, resolve=False)
+    own = [override for override in as_typed["hydra"] if not override.startswith(("hydra.mode", "hydra.run"))]
+    arguments = [script, *as_typed["task"], *own, "hydra.run.dir=."]
     with ExitStack() as held:
         if isinstance(settings, SettingsV2):
             part = part_v2(settings, folder)

@@ -22,12 +22,14 @@ _CROSS_PROJECTION = re.compile(r"(EncDecAttention|encoder_attn)\.[kv](_proj)?$")
 
 def choose_pass(policy: LanguageModel, rows: Rows, size: int) -> Callable[[Minibatch], Passed]:
     calls = Calls(policy)
+    if not rows.causal and rows.pre_encoded and calls.prompted:
+        return partial(_seq2seq_as_if_encoded, calls)
     if not rows.causal:
         encoded = Encodings(rows, size, partial(_encode_sources, calls)) if rows.pre_encoded else None
         return partial(_seq2seq, calls, encoded)
     if not rows.pre_encoded:
         return partial(_causal, calls)
-    if rows.contexts[0].ids and _keeps_only_keys_and_values(policy):
+    if rows.contexts[0].ids and not calls.prompted and _keeps_only_keys_and_values(policy):
         return partial(_causal_from_cache, calls, Encodings(rows, size, partial(_encode_prefixes, calls)))
     return partial(_causal_trimmed, calls)
 
@@ -42,6 +44,8 @@ class Calls:
         self.runner = policy.network.runner
         self.anatomy = policy.network.anatomy
         self.takes = inspect.signature(self.anatomy.base.forward).parameters
+        adapters = getattr(self.model, "peft_config", {}).values()
+        self.prompted = any(config.is_prompt_learning for config in adapters)  # it has virtual tokens
 
     def run(self, module: Any, patches: Sequence[Patch] = (), past: Any = None, **inputs: Any) -> Any:
         if past is not None:  # transformers is renaming the argument
@@ -98,9 +102,8 @@ class Past(DynamicCache):
 
 def _keeps_only_keys_and_values(policy: LanguageModel) -> bool:
     base = policy.network.anatomy.base
-    prompted = any(config.is_prompt_learning for config in getattr(policy.model, "peft_config", {}).values())
     recurrent = any(isinstance(module, torch.nn.Conv1d) for module in base.modules())
-    if prompted or recurrent or not base._supports_default_dynamic_cache():
+    if recurrent or not base._supports_default_dynamic_cache():
         return False
     layers = DynamicCache(config=base.config).layers
     return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
@@ -108,8 +111,20 @@ def _keeps_only_keys_and_values(policy: LanguageModel) -> bool:
 
 def _causal(calls: Calls, minibatch: Minibatch) -> Passed:
     ids, mask = tensors(minibatch.lines, calls.device)
-    outputs = calls.causal(ids, mask, output_hidden_states=True)
-    return _last(outputs, ids.shape[1]), {"input_ids": ids, "attention_mask": mask}
+    shown = {"input_ids": ids, "attention_mask": mask}
+    if not calls.prompted:
+        return calls.causal(ids, mask, output_hidden_states=True), shown
+    # Virtual tokens go in front, so left padding would part them from the context.
+    padding = mask.argmax(1)
+    fed = {name: _rolled(tensor, padding) for name, tensor in shown.items()}
+    outputs = _last(calls.run(calls.model, **fed, output_hidden_states=True), ids.shape[1])
+    outputs["logits"] = _rolled(outputs["logits"], -padding)
+    outputs["hidden_states"] = tuple(_rolled(states, -padding) for states in outputs["hidden_states"])
+    return outputs, shown
+
+
+def _rolled(rows: Tensor, shifts: Tensor) -> Tensor:
+    return torch.stack([row.roll(-shift, 0) for row, shift in zip(rows, shifts.tolist(), strict=True)])
 
 
 def _causal_trimmed(calls: Calls, minibatch: Minibatch) -> Passed:
@@ -163,6 +178,13 @@ def _seq2seq(calls: Calls, encoded: Encodings | None, minibatch: Minibatch) -> P
     patches = _projecting_once(calls, minibatch)
     outputs = calls.run(calls.model, patches, encoder_outputs=BaseModelOutput(states), **fed)
     return outputs, shown | {"encoder_outputs": (states,)}
+
+
+def _seq2seq_as_if_encoded(calls: Calls, minibatch: Minibatch) -> Passed:
+    """Pre-encoded inputs from whole rows, since PEFT adds its virtual tokens to the encoder's own input."""
+    outputs, shown = _seq2seq(calls, None, minibatch)
+    del shown["input_ids"]
+    return outputs, shown | {"encoder_outputs": (outputs["encoder_last_hidden_state"],)}
 
 
 def _projecting_once(calls: Calls, minibatch: Minibatch) -> list[Patch]:

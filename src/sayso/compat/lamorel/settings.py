@@ -72,6 +72,12 @@ class Parallelism(Housekeeping):
     use_gpu: bool = False
     model_parallelism_size: Count = 1
 
+    @model_validator(mode="before")
+    @classmethod
+    def _size_is_for_gpus(cls, given: Any) -> Any:
+        on_cpu = isinstance(given, Mapping) and not given.get("use_gpu")
+        return {**given, "model_parallelism_size": 1} if on_cpu else given
+
 
 class ModelV2(Model):
     seed: int = Field(default=42, ge=0, lt=2**32 - MOST_PROCESSES)
@@ -104,6 +110,12 @@ class Accelerate(Section):
     same_network: bool = True
     rdzv_backend: Literal["static"] = "static"
     dynamo_backend: Literal["no", False] = "no"
+    monitor_interval: float | None = None
+    debug: bool = False
+    quiet: bool = False
+    max_restarts: Literal[0] = 0
+    use_deepspeed: Literal[False] = False
+    use_fsdp: Literal[False] = False
 
 
 class ProcessesV2(Section):

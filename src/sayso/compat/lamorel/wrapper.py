@@ -78,10 +78,10 @@ class Wrapper(nn.Module):
         policy = self.policy
         own_ids = [[self._ids(candidate) for candidate in own] for own in candidates]
         batch = policy.codec.encode_batch(self.context_ids(contexts), own_ids, options.add_eos_on_candidates)
-        with torch.set_grad_enabled(bool(options.require_grad)):
+        with torch.set_grad_enabled(bool(options.require_grad) and torch.is_grad_enabled()):
             if set(keys) == {SCORE}:
                 scores = policy.forward([ids for ids, _ in batch], [own for _, own in batch]).scores
-                results = [{SCORE: own.cpu()} for own in scores]
+                results = [{SCORE: own.to("cpu", copy=True)} for own in scores]  # scripts divide in place
             else:
                 results = self._run_heads(policy, keys, batch, options)
             if SCORE in keys and not options.return_logprobs:

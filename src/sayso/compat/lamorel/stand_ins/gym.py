@@ -2,7 +2,16 @@
 
 from typing import Any
 
+import gymnasium
+
 from sayso.errors import UsageError
+
+
+def __getattr__(name: str) -> Any:
+    """`Env`, `spaces` and the like, for code that takes gym where it finds one and else Gymnasium."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(gymnasium, name)
 
 
 def make(id: str, **kwargs: Any) -> Any:
