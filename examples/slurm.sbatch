@@ -1,6 +1,7 @@
 #!/bin/bash
 # One worker for each GPU:  sbatch examples/slurm.sbatch glam model.name=... distributed.shard=true
 # Submit it from a folder that all nodes share, with sayso's environment active.
+# Where nodes have no internet, download the model first and set HF_HUB_OFFLINE=1.
 #SBATCH --job-name=sayso
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8

@@ -142,3 +142,6 @@ def test_sharded_trl_generates_unevenly_steps_its_own_optimiser_and_saves_from_o
     )
     assert saved.log_softmax(-1)[3].item() == pytest.approx(reports(folder)[1]["logprob"], abs=1e-5)
     assert not torch.allclose(saved, initial, atol=1e-3)
+    body = transformers.AutoModelForCausalLM.from_pretrained(folder / "by_body")
+    assert torch.equal(body(torch.tensor([[1, 2]])).logits[0, 1], saved)
+    assert not reports(folder)[0]["adapter_sharded_at_stage_2"]

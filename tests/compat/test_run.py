@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 import transformers
+from transformers import pipelines
 
+from sayso.compat.classic.loading import translate_all_loading
 from sayso.compat.run import run, stand_in
 from sayso.errors import UsageError
 
@@ -50,9 +53,27 @@ def test_cuda_is_not_started_before_the_script_chooses_its_gpus(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr("sayso.compat.run.stand_in", lambda _: seen.append(dict(os.environ)))
     monkeypatch.setattr("sayso.compat.run.restore_departed_names", list)
+    monkeypatch.setattr("sayso.compat.run.translate_all_loading", list)
     monkeypatch.setattr("sayso.compat.run.run_as_main", list)
     run(["trl", __file__])
     assert seen == [{"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}]
+
+
+def test_a_scripts_own_models_load_as_in_transformers_4(tmp_path, monkeypatch):
+    for owner, name in [(transformers.PreTrainedModel, "from_pretrained"), (pipelines, "load_model")]:
+        monkeypatch.setattr(owner, name, vars(owner)[name])  # to put it back afterwards
+    translate_all_loading()
+    tok = tiny.tokenizer()
+    judge = tiny.save(tmp_path, transformers.GPT2ForSequenceClassification(tiny.gpt2(tok).config).half(), tok)
+    old = {"load_in_8bit": False, "use_auth_token": None, "device_map": {"": 0}}
+    assert transformers.AutoModel.from_pretrained(judge, **old).dtype == torch.float32
+    assert transformers.GPT2Model.from_pretrained(judge, torch_dtype="auto").dtype == torch.float16
+    assert transformers.pipeline("text-classification", judge).model.dtype == torch.float32
+    small = transformers.pipeline(
+        "text-classification", judge, device_map={"": 0}, model_kwargs={"load_in_8bit": True}
+    )
+    assert small.model.is_loaded_in_8bit
+    assert small("go")[0]["label"].startswith("LABEL")
 
 
 @pytest.mark.parametrize(

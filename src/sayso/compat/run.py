@@ -7,12 +7,17 @@ import importlib
 import os
 import pkgutil
 import sys
+from contextlib import AbstractContextManager
+
+import torch.distributed as dist
 
 from sayso.compat.classic.engine import TIMEOUT
+from sayso.compat.classic.loading import translate_all_loading
 from sayso.compat.departed import restore_departed_names
 from sayso.distributed.team import join
 from sayso.distributed.worker import run_as_main
 from sayso.errors import SaysoError, UsageError
+from sayso.model.patches import Patch, patched
 
 NAMES = ("trl", "trlx")
 
@@ -25,6 +30,21 @@ def stand_in(name: str) -> None:
         sys.modules[found.name.removeprefix("sayso.compat.")] = importlib.import_module(found.name)
 
 
+def _kept_group() -> AbstractContextManager[None]:
+    """The script finds the process group made, and may still ask to make it and to end it."""
+    destroy = dist.destroy_process_group
+
+    def destroy_own(group: dist.ProcessGroup | None = None) -> None:
+        if group not in (None, dist.group.WORLD):
+            destroy(group)
+
+    patches: list[Patch] = [
+        (dist, "init_process_group", lambda *_, **__: None),
+        (dist, "destroy_process_group", destroy_own),
+    ]
+    return patched(patches if dist.is_initialized() else [])
+
+
 def run(arguments: list[str]) -> None:
     if len(arguments) < 2 or arguments[0] not in NAMES:
         raise UsageError(f"Give one of {' and '.join(NAMES)}, then a script and its arguments.")
@@ -35,7 +55,8 @@ def run(arguments: list[str]) -> None:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     stand_in(name)
     restore_departed_names()
-    with join(TIMEOUT):  # so that an error in one process is reported as that error
+    translate_all_loading()
+    with join(TIMEOUT), _kept_group():  # so that an error in one process is reported as that error
         run_as_main(arguments[1:])
 
 

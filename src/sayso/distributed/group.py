@@ -40,6 +40,8 @@ def watched_group(place: Place, timeout: float) -> Iterator[tuple[dist.ProcessGr
             )
         group = dist.new_group(backend="gloo", timeout=limit)
         yield group, watch
+        if not dist.is_initialized():  # a script has ended the group, as accelerate's end_training does
+            return
         watch.advance()
         dist.barrier(group)
         watch.stop()

@@ -12,7 +12,7 @@ from sayso.errors import SaysoError, UsageError
 from sayso.model.cache import Cache
 from sayso.model.network import Network
 from sayso.model.records import Generation, Ids, Reason
-from sayso.model.sampling import check_temperature, draw, narrowed, tempered
+from sayso.model.sampling import check_temperature, draw, narrowed, penalise, tempered
 from sayso.model.scoring import CHUNK_LOGITS
 from sayso.model.tokens import Codec
 from sayso.model.tree import Line, Tree
@@ -33,6 +33,7 @@ class Sampling:
     end_tokens: Ids
     adjust: Adjust | None
     heads: tuple[str, ...]
+    repetition_penalty: float
 
     def __post_init__(self) -> None:
         check_temperature(self.temperature)
@@ -44,6 +45,8 @@ class Sampling:
             raise UsageError(f"top_k must be positive, or 0 for all tokens, not {self.top_k}.")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise UsageError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        if not self.repetition_penalty > 0:
+            raise UsageError(f"repetition_penalty must be above 0, not {self.repetition_penalty}.")
         if not all(isinstance(string, str) and string for string in self.stop):
             raise UsageError(f"stop takes strings that are not empty, not {self.stop!r}.")
 
@@ -113,7 +116,8 @@ class Writer:
     def _step(self, samples: list[Sample]) -> None:
         lines = [self.network.line(sample.context, sample.tokens) for sample in samples]
         tree = Tree([Line(line.source, line.tokens, len(line.tokens) - 1) for line in lines])
-        logprobs, heads = self.network(tree, partial(self._read, len(samples[0].tokens)), self.cache)
+        seen = {row: line.tokens for row, line in zip(tree.rows.tolist(), lines, strict=True)}
+        logprobs, heads = self.network(tree, partial(self._read, len(samples[0].tokens), seen), self.cache)
         tokens = draw(logprobs, tree.rows, [sample.stream for sample in samples])
         chosen = logprobs[torch.from_numpy(tree.rows).to(tokens.device), tokens]
         if not chosen.isfinite().all():
@@ -126,11 +130,13 @@ class Writer:
             sample.heads.append([values[row] for values in heads])
             sample.reason = self._reason(sample)
 
-    def _read(self, written: int, hidden: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def _read(self, written: int, seen: dict[int, Ids], hidden: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The log-probabilities to sample from, and the heads' outputs."""
         settings = self.sampling
         heads = [self.network.head(name, hidden) for name in settings.heads]
         logits = self.network.runner.logits(hidden)
+        if settings.repetition_penalty != 1:
+            penalise(logits, seen, settings.repetition_penalty)
         if settings.adjust is not None:
             logits = settings.adjust(logits, hidden)
         if written < settings.min_new_tokens:

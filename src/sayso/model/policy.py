@@ -156,6 +156,7 @@ class LanguageModel:
         end_tokens: Sequence[int] | None = None,
         min_new_tokens: int = 0,
         heads: Iterable[str] = (),
+        repetition_penalty: float = 1.0,
     ) -> list[list[Generation]]:
         """`n` samples for each context, from the whole distribution unless told otherwise.
 
@@ -165,6 +166,7 @@ class LanguageModel:
             end_tokens: in place of those that the model declares; empty for none.
             min_new_tokens: no end token can be drawn before a sample has this many tokens.
             heads: those to run wherever a token is predicted.
+            repetition_penalty: transformers' rule, applied before `adjust`.
         """
         ends = self.end_tokens if end_tokens is None else self.codec.checked(end_tokens)
         strings = _names(stop or ())
@@ -178,6 +180,7 @@ class LanguageModel:
             ends,
             adjust,
             self._request(heads=heads).heads,
+            repetition_penalty,
         )
         if n < 1:
             raise UsageError(f"n must be at least 1, not {n}.")

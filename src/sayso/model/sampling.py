@@ -4,7 +4,7 @@ import hashlib
 import math
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -29,6 +29,14 @@ def tempered(logits: Tensor, temperature: float) -> Tensor:
         certain = torch.where(logits.gather(-1, best) > -torch.inf, 0.0, torch.nan)  # broken logits must show
         return torch.full_like(logits, -torch.inf).scatter(-1, best, certain.to(logits.dtype))
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def penalise(logits: Tensor, seen: Mapping[int, Sequence[int]], penalty: float) -> None:
+    """In place: each row's logits of the tokens it has seen are divided, or multiplied where negative."""
+    for row, tokens in seen.items():
+        repeated = [token for token in set(tokens) if token < logits.shape[1]]
+        before = logits[row, repeated]
+        logits[row, repeated] = torch.where(before < 0, before * penalty, before / penalty)
 
 
 def narrowed(logprobs: Tensor, top_k: int | None, top_p: float | None) -> Tensor:

@@ -15,6 +15,7 @@ from trlx.data.configs import TRLConfig
 from sayso.compat import trl
 from sayso.distributed.state import is_sharded
 
+torch.distributed.init_process_group("gloo")
 judge = pipeline("text-classification", "judge")
 
 
@@ -57,12 +58,21 @@ ppo = trl.PPOTrainer(trl.PPOConfig(batch_size=2, ppo_epochs=1), model, reference
 pairs = zip(model.body.parameters(), reference.body.parameters(), strict=True)
 report["shared"] = [a.to_local().data_ptr() == b.to_local().data_ptr() for a, b in pairs]
 queries = [torch.tensor([rank, 2]), torch.tensor([3])]
-responses = ppo.generate(queries, return_prompt=False, max_new_tokens=1 + 4 * rank, min_new_tokens=9)
+responses = ppo.generate(
+    queries, return_prompt=False, max_new_tokens=1 + 4 * rank, min_new_tokens=9, repetition_penalty=1.1
+)
 report["lengths"] = [len(response) for response in responses]
 ppo.step(queries, responses, [torch.tensor(1.0), torch.tensor(0.0)])
 if rank == 0:
     ppo.save_pretrained("by_trl")
+    ppo.model.pretrained_model.save_pretrained("by_body")
 ppo.accelerator.wait_for_everyone()
 stats = ppo.step([torch.tensor([1, 2])] * 2, [torch.tensor([3])] * 2, [torch.tensor(0.0)] * 2)
 report["logprob"] = float(stats["objective/logprobs"][0, 1])
+
+os.environ["SAYSO_LAUNCH"] = '{"shard": true, "reshard": false}'
+adapted = trl.AutoModelForCausalLMWithValueHead.from_pretrained("model", peft_config={"peft_type": "LORA"})
+trl.PPOTrainer(trl.PPOConfig(batch_size=2), adapted, tokenizer=tok)
+report["adapter_sharded_at_stage_2"] = adapted.is_sharded
+ppo.accelerator.end_training()
 Path(f"report{rank}.json").write_text(json.dumps(report))

@@ -1,4 +1,4 @@
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import pytest
 import tyro
@@ -29,6 +29,13 @@ def test_flags_give_the_config_with_its_derived_values(parse):
     found = parse(flags).to_dict()
     assert (found["mini_batch_size"], found["backward_batch_size"], found["total_ppo_epochs"]) == (1, 4, 1250)
     assert found["project_kwargs/logging_dir"] == "logs"
+
+
+def test_a_config_comes_back_from_its_fields_and_any_can_be_assigned():
+    config = PPOConfig(batch_size=8, mini_batch_size=4, is_peft_model=True)
+    assert PPOConfig(**asdict(config)) == config
+    config.total_ppo_epochs = 3
+    assert config.to_dict()["total_ppo_epochs"] == 3
 
 
 def test_defaults_and_aliases():

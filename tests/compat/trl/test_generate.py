@@ -2,6 +2,7 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig
+from transformers import GenerationConfig
 
 from sayso.compat.trl.core import LengthSampler, respond_to_batch, set_seed
 from sayso.errors import UsageError
@@ -28,12 +29,31 @@ def plain(model, **options):
     [
         {"max_new_tokens": 6},
         {"max_length": 7, "min_length": 5},
+        {"max_new_tokens": 6, "min_new_tokens": 6, "repetition_penalty": 3.0},
         {"max_new_tokens": 4, "min_new_tokens": 4, "repetition_penalty": 3.0, "num_beams": 2},
     ],
 )
 def test_greedy_responses_are_transformers_own_and_end_only_at_a_generated_eos(build, tok, make, options):
     body = make(tok)
     assert lists(build(body).generate(QUERIES, **options)) == plain(body, **options)
+
+
+def test_an_argument_switches_the_models_default_off_on_transformers_path_too(build, tok):
+    body, options = tiny.gpt2(tok), {"max_new_tokens": 8, "min_new_tokens": 8, "bad_words_ids": [[7]]}
+    body.generation_config.no_repeat_ngram_size = 1
+    expected = plain(body, no_repeat_ngram_size=0, **options)
+    assert lists(build(body).generate(QUERIES, no_repeat_ngram_size=0, **options)) == expected
+    assert expected != plain(body, **options)
+
+
+def test_defaults_on_the_models_config_apply_and_do_not_stop_a_save(build, tok, tmp_path):
+    body = tiny.gpt2(tok)
+    body.config.max_length = body.config.min_length = 7
+    trainer = build(body)
+    assert [len(row) for row in trainer.generate(QUERIES)] == [7, 7, 7]
+    trainer.model.config.max_length = 9
+    trainer.save_pretrained(tmp_path)
+    assert GenerationConfig.from_pretrained(tmp_path).max_length == 9
 
 
 def test_samples_end_at_their_first_eos_unless_the_tail_is_kept(build):
@@ -69,6 +89,7 @@ def test_each_chunk_draws_a_length(build):
 def test_one_query_gives_a_row_and_a_matrix_is_refused(build):
     trainer = build()
     assert trainer.generate(QUERIES[0], max_new_tokens=4, eos_token_id=-1).shape == (1, 7)
+    assert trainer.generate(QUERIES[0], max_new_tokens=1, attention_mask=torch.ones(1, 3)).shape == (1, 4)
     assert trainer.generate(QUERIES[0], max_new_tokens=1, num_return_sequences=3, **SAMPLING).shape == (3, 4)
     assert respond_to_batch(trainer.model, torch.tensor([[1, 2], [3, 4]]), txt_len=40).shape == (2, 40)
     with pytest.raises(ValueError, match="1-D"):
@@ -85,7 +106,16 @@ def test_a_peft_reference_responds_with_its_adapters_off(build, tok):
     assert lists(reference) == expected != lists(own)
 
 
-@pytest.mark.parametrize("name", ["tempreature", "return_dict_in_generate"])
-def test_an_unsupported_argument_is_refused_by_name(build, name):
-    with pytest.raises(UsageError, match=name):
-        build().generate(QUERIES, **{name: 2})
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tempreature": 2},
+        {"topk": 0},
+        {"return_dict_in_generate": True},
+        {"num_return_sequences": 2, "num_beams": 2},
+        {"attention_mask": torch.tensor([0, 1, 1])},
+    ],
+)
+def test_an_unsupported_argument_is_refused_by_name(build, options):
+    with pytest.raises(UsageError, match=next(iter(options))):
+        build().generate(QUERIES[0], **options)

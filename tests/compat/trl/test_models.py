@@ -143,3 +143,11 @@ def test_the_tensor_helpers():
     assert_close(
         logprobs_from_logits(values.log()[None, None], torch.tensor([[1]])), torch.tensor([[0.3]]).log()
     )
+
+
+def test_loading_options_for_a_loaded_model_draw_a_warning(tok, caplog):
+    model = Model.from_pretrained(tiny.gpt2(tok), torch_dtype=torch.bfloat16, device_map={"": 0})
+    assert model.pretrained_model.dtype == torch.float32
+    assert "no effect: torch_dtype, device_map" in caplog.text
+    with pytest.raises(UsageError, match="'dropout'"):
+        Model.from_pretrained(tiny.gpt2(tok), dropout=0.1)

@@ -211,3 +211,12 @@ def test_unused_columns_and_the_device_cache_are_dropped_on_request(build, batch
     trainer.step(*batch)
     assert empty_cache.called == on
     assert [list(each) for each in trainer.dataloader] == [["query"] if on else ["query", "note"]] * 2
+
+
+def test_the_accelerators_saved_state_holds_the_model_and_the_optimiser(build, batch, tmp_path):
+    trainer, resumed = build(learning_rate=0.01), build(learning_rate=0.01)
+    trainer.step(*batch)
+    trainer.accelerator.save_state(tmp_path)
+    resumed.accelerator.load_state(tmp_path)
+    torch.testing.assert_close(resumed.model.state_dict(), trainer.model.state_dict())
+    torch.testing.assert_close(*(each.optimizer.state_dict()["state"] for each in (resumed, trainer)))

@@ -58,7 +58,7 @@ def test_a_typo_is_refused_by_name(changes):
         ("train__pipeline", "Other", "train.pipeline"),
         ("train__minibatch_size", 3, "train.minibatch_size"),
         ("train__eval_interval", 0, "train.eval_interval"),
-        ("train__seq_length", 3, "train.seq_length"),
+        ("train__seq_length", float("inf"), "train.seq_length"),
         ("train__resume_from_checkpoint", "nowhere", "train.resume_from_checkpoint"),
         ("train__trainer_kwargs__colour", 1, "colour"),
         ("optimizer__name", "lion", "optimizer.name"),

@@ -1,12 +1,13 @@
 """SFT, RFT and ILQL."""
 
+import math
 import statistics
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from sayso.compat import trlx
+from sayso.compat import trl, trlx
 from sayso.compat.trlx.trainer.accelerate_rft_trainer import select
 
 STILL = {"optimizer__kwargs__lr": 0.0, "scheduler__kwargs__eta_min": 0.0}
@@ -149,3 +150,12 @@ def test_a_logit_mask_forbids_tokens_after_tokens(configure):
     config = configure("ilql", train__trainer_kwargs={"logit_mask": only_the_next})
     trainer = trlx.train(samples=["a", "b"], rewards=[0, 1], config=config)
     assert trainer.generate(torch.tensor([[0], [7]])).tolist() == [[0, 1, 2, 3], [7, 8, 9, 9]]
+
+
+def test_short_samples_an_empty_metric_and_a_folder_of_trls_all_train(configure, logged, folders, tmp_path):
+    trl.AutoModelForCausalLMWithValueHead.from_pretrained(folders["causal"]).save_pretrained(tmp_path / "trl")
+    config = configure("sft", train__seq_length=3, model__model_path=str(tmp_path / "trl"))
+    trlx.train(samples=["a b c"], metric_fn=lambda **_: {"wins": []}, config=config)
+    assert math.isnan(logged["metrics/wins"][0])
+    config = configure("ppo", model__model_path=str(tmp_path / "trl"))
+    assert trlx.train(reward_fn=lambda samples, **_: [1.0] * len(samples), config=config).progress.step == 2

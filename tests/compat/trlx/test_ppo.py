@@ -149,6 +149,8 @@ def test_rollouts_can_have_their_own_generation_arguments_and_prompts_are_trunca
     changes = {"method__gen_experience_kwargs": {"max_new_tokens": 1}, "tokenizer__truncation_side": "left"}
     _, rollouts = run(prompts=["a b c"], train__seq_length=5, **changes)
     assert {(*each["query_tensor"], len(each["response_tensor"])) for each in rollouts} == {(1, 2, 1)}
+    with pytest.raises(ValueError, match="must exceed max_new_tokens"):
+        run(train__seq_length=3)
 
 
 def test_minibatch_gradients_are_averaged(configure, monkeypatch):

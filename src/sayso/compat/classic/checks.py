@@ -28,5 +28,5 @@ def require_one_of(value: Any, choices: Collection[Any], name: str) -> None:
 def require_counts(config: Any, *names: str, prefix: str = "") -> None:
     for name in names:
         value = getattr(config, name)
-        if not isinstance(value, int | float) or value < 1 or value != int(value):
+        if not isinstance(value, int | float) or value < 1 or value % 1:
             raise UsageError(f"{prefix}{name} is {value!r}. It must be a whole number, 1 or more.")

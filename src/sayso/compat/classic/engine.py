@@ -4,6 +4,7 @@ import atexit
 import copy
 import functools
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -17,7 +18,7 @@ from sayso.compat.classic.checks import refuse_unknown
 from sayso.compat.classic.headed import HeadedModel
 from sayso.compat.classic.sampling import Guide, Ids, Job, Settings, write, write_with_transformers
 from sayso.compat.classic.tracking import require_tracker
-from sayso.distributed.launch_files import launch_settings
+from sayso.distributed.launch_files import LaunchSettings, launch_settings
 from sayso.distributed.spread import spread
 from sayso.distributed.state import full_tensor, gradient_norm
 from sayso.distributed.team import Team, join
@@ -25,6 +26,7 @@ from sayso.errors import UsageError
 from sayso.model import LanguageModel, load, updating
 from sayso.model.devices import choose_precision
 
+log = logging.getLogger("sayso")
 T = TypeVar("T")
 TIMEOUT = 1800.0  # torch's own default. A script may keep the others waiting while it prepares its data.
 
@@ -52,6 +54,16 @@ def make_accelerator(tracker: str | None, options: Mapping[str, Any]) -> Any:
     return Accelerator(**{"cpu": not torch.accelerator.is_available(), "log_with": tracker, **options})
 
 
+def _fitted(launch: LaunchSettings, model: HeadedModel) -> LaunchSettings:
+    """Below stage 3, ZeRO shards only gradients and moments, which an adapter hardly has."""
+    quantised = getattr(model.body, "is_quantized", False)
+    if quantised and launch.shard and launch.reshard:
+        log.warning("Quantised weights cannot be sharded, so every process keeps all of them.")
+    if quantised or (model.is_peft_model and not launch.reshard):
+        return launch.model_copy(update={"shard": False, "offload": False})
+    return launch
+
+
 class Engine:
     """`lm`, `critic` and `reference` take the same call in every process, and divide its work."""
 
@@ -69,7 +81,8 @@ class Engine:
         """`reference` and `critic` are transformers models. The heads read the critic, if there is one."""
         model.require_whole("A new trainer")
         self.model, self.tokenizer, self.accelerator = model.eval(), tokenizer, accelerator
-        self.team, self.launch = script_team(), launch_settings()
+        self.team, self.launch = script_team(), _fitted(launch_settings(), model)
+        model.move_generation_settings()
         self.sharded = self.launch.shard and (self.team.size > 1 or self.launch.offload)
         if self.sharded and self.team.leads:
             # Sharding puts new parameters into the model, which leaves the old ones to this copy.
@@ -83,6 +96,8 @@ class Engine:
         for whole in model.whole_copy:
             lowered = self.launch.save_16bit and self.lm.precision == "bfloat16"
             whole.body.to("cpu", torch.bfloat16 if lowered else None)
+        if self.sharded:
+            model.body.save_pretrained = model.save_body  # its own would wait for the other processes
 
     def _spread(self, body: Any, **options: Any) -> LanguageModel:
         launch, device = self.launch, self.accelerator.device
@@ -139,13 +154,14 @@ class Engine:
         if settings.foreign and (self.sharded or guide):
             reason = "ILQL" if guide else "sharded weights"
             raise UsageError(
-                f"The generation argument {min(settings.foreign)} is not supported with {reason}."
+                f"The generation argument {min(settings.foreign)} is not supported with {reason}. "
+                "If the model's generation config sets it, pass it as None."
             )
         if self.sharded:
             return self.together(jobs, lambda everyones: write(lm, everyones, guide))
         alone = LanguageModel(lm.network, lm.codec, lm.hidden_size, lm.token_budget, lm.cache_mb)
         if settings.foreign:
-            return write_with_transformers(alone, jobs, settings.foreign)
+            return write_with_transformers(alone, jobs, settings.untranslated)
         return write(alone, jobs, guide)
 
     def optimizer(self, kind: Callable[..., Any], **settings: Any) -> torch.optim.Optimizer:
@@ -157,12 +173,25 @@ class Engine:
         return kind(trained, **settings)
 
     def adopt(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        """The script's own optimiser, pointed at the shards if there are any."""
-        if self.sharded:
-            from sayso.distributed.shards import follow_shards  # FSDP is slow to import
+        """Point the optimiser at the shards, if there are any, and make it known to the accelerator."""
+        if not self.sharded:
+            self.accelerator.register_for_checkpointing(self.model, optimizer)
+            return optimizer
+        from sayso.distributed.shards import follow_shards  # FSDP is slow to import
 
-            follow_shards(optimizer)
+        kind = type(optimizer)
+        if kind.__name__ == "Adafactor" or kind.__module__.startswith("bitsandbytes"):
+            raise UsageError(f"The optimiser {kind.__name__} cannot step sharded weights. Use AdamW.")
+        follow_shards(optimizer)
+        self.accelerator.register_save_state_pre_hook(self._save_model_alone)
+        self.accelerator.register_load_state_pre_hook(
+            lambda *_: self.model.require_whole("accelerator.load_state")
+        )
         return optimizer
+
+    def _save_model_alone(self, _models: Any, _weights: Any, folder: str) -> None:
+        log.warning("With sharded weights, accelerator.save_state saves the model but not the optimiser.")
+        self.model.save_pretrained(folder)
 
     def step(self, optimizer: torch.optim.Optimizer, weights: Sequence[Any], clip: float | None) -> bool:
         """Clip and step, unless the gradient is not finite. Says whether it stepped."""

@@ -41,6 +41,21 @@ class HeadedModel(nn.Module):
         """This model with whole weights, or None in a process that holds only shards."""
         return next(iter(self.whole_copy), None) if self.is_sharded else self
 
+    def save_pretrained(self, save_directory: Any, **options: Any) -> None:
+        raise NotImplementedError
+
+    def save_body(self, save_directory: Any, **options: Any) -> None:
+        """The body's `save_pretrained`, from whole weights."""
+        if (model := self.saved_by_this_process()) is not None:
+            model.move_generation_settings()
+            model.body.save_pretrained(save_directory, **options)
+
+    def move_generation_settings(self) -> None:
+        """Scripts set defaults such as `config.max_length`, with which transformers now refuses to save."""
+        for name, value in self.config._get_generation_parameters().items():
+            setattr(self.body.generation_config, name, value)
+            delattr(self.config, name)
+
     def require_whole(self, call: str) -> None:
         if self.is_sharded:
             raise UsageError(
@@ -64,6 +79,7 @@ class HeadedModel(nn.Module):
     def generate(self, *args: Any, **options: Any) -> Any:
         """transformers' own `generate`."""
         self.require_whole("model.generate, unlike the trainer's,")
+        self.move_generation_settings()
         if isinstance(options.get("top_k"), float):
             options["top_k"] = int(options["top_k"])
         if args:  # PEFT's encoder-decoder wrapper takes keywords only

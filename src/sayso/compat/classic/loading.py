@@ -1,6 +1,8 @@
 """Loading models as transformers 4 did, and checkpoints as TRL and trlx wrote them."""
 
+import functools
 import json
+import logging
 import os
 import pickle
 import zipfile
@@ -20,11 +22,17 @@ from sayso.errors import UsageError
 from sayso.model.adapters import import_bitsandbytes
 from sayso.model.sources import reading
 
+log = logging.getLogger("sayso")
+
 HEADS_FILE = "heads.safetensors"
 TRLX_PREFIX = "base_model."
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 _QUANTIZATION = ("load_in_8bit", "load_in_4bit", "bnb_4bit_", "llm_int8_")
+_LOADING = (
+    *("dtype", "torch_dtype", "device_map", "max_memory", "low_cpu_mem_usage", "quantization_config"),
+    *("trust_remote_code", "use_auth_token", "attn_implementation", "use_safetensors"),
+)
 
 
 def translated(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,6 +49,34 @@ def translated(options: Mapping[str, Any]) -> dict[str, Any]:
     if not torch.accelerator.is_available():
         options["device_map"] = _on_cpu(options.get("device_map"))
     return options
+
+
+def without_loading_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """For a model that is loaded already, to which scripts pass them all the same."""
+    idle = [name for name in options if name.startswith((*_LOADING, *_HUB_OPTIONS, *_QUANTIZATION))]
+    if idle:
+        log.warning("The model is loaded already, so these have no effect: %s.", ", ".join(idle))
+    return {name: value for name, value in options.items() if name not in idle}
+
+
+def translate_all_loading() -> None:
+    """Also for a script's own models and pipelines. Only a launcher may do this to its process."""
+    from transformers import pipelines
+
+    from_pretrained, for_pipeline = (
+        transformers.PreTrainedModel.from_pretrained.__func__,
+        pipelines.load_model,
+    )
+
+    @functools.wraps(from_pretrained)
+    def as_before(cls: type, *arguments: Any, **options: Any) -> Any:
+        return from_pretrained(cls, *arguments, **translated(options))
+
+    def without_default_dtype(*arguments: Any, **options: Any) -> Any:
+        return for_pipeline(*arguments, **{k: v for k, v in options.items() if (k, v) != ("dtype", "auto")})
+
+    transformers.PreTrainedModel.from_pretrained = classmethod(as_before)
+    pipelines.load_model = without_default_dtype
 
 
 def _on_cpu(device_map: Any) -> Any:

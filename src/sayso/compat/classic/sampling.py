@@ -1,5 +1,7 @@
 """transformers' generation arguments, translated for sayso's sampler."""
 
+import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,20 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig, GenerationMixin
 
+from sayso.compat.classic.checks import refuse_unknown
 from sayso.errors import UsageError
 
 Ids = list[int]
 
 _TRANSLATED = {
     *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "eos_token_id"),
-    *("do_sample", "temperature", "top_k", "top_p"),
+    *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty"),
 }
 _WITHOUT_EFFECT = {
     *("pad_token_id", "bos_token_id", "use_cache", "synced_gpus", "cache_implementation"),
     *("transformers_version", "_from_model_config"),
 }
-_OFF_AT_ONE = {"num_beams", "num_return_sequences", "repetition_penalty", "length_penalty", "typical_p"}
+_OFF_AT_ONE = {"num_beams", "num_return_sequences", "length_penalty", "typical_p"}
 _CHANGE_THE_RESULT_TYPE = ("num_return_sequences", "return_dict_in_generate")
 
 
@@ -37,6 +41,7 @@ class Sampling:
     top_k: int
     top_p: float
     end_tokens: tuple[int, ...]
+    repetition_penalty: float
 
     def is_over(self, tokens: Ids) -> bool:
         return len(tokens) == self.max_new_tokens or tokens[-1] in self.end_tokens
@@ -77,12 +82,10 @@ class Settings:
         given.pop("decoder_start_token_id", None)
         self.lm = lm
         self.given = {**given, **options}
+        self.untranslated = {k: v for k, v in self.given.items() if k not in _TRANSLATED | _WITHOUT_EFFECT}
+        refuse_unknown(sorted(options.keys() & self.untranslated.keys()), _argument_names(), "generate")
         # What only transformers' own `generate` can do, such as beam search.
-        self.foreign = {
-            name: value
-            for name, value in self.given.items()
-            if name not in _TRANSLATED | _WITHOUT_EFFECT and not _is_off(name, value)
-        }
+        self.foreign = [name for name, value in self.untranslated.items() if not _is_off(name, value)]
         for name in _CHANGE_THE_RESULT_TYPE:
             if name in self.foreign:
                 raise UsageError(f"The generation argument {name} is not supported here.")
@@ -107,7 +110,14 @@ class Settings:
             top_k=int(given.get("top_k", 50) or 0),
             top_p=given.get("top_p") or 1.0,
             end_tokens=tuple(end for end in ends if 0 <= end < self.lm.codec.vocabulary_size),
+            repetition_penalty=given.get("repetition_penalty") or 1.0,
         )
+
+
+@functools.cache
+def _argument_names() -> list[str]:
+    names = [*vars(GenerationConfig()), *inspect.signature(GenerationMixin.generate).parameters, "tokenizer"]
+    return sorted(name for name in names if name[0] != "_" and name not in ("self", "inputs", "kwargs"))
 
 
 def _is_off(name: str, value: Any) -> bool:
@@ -160,7 +170,7 @@ def _write_stepwise(lm: Any, jobs: Sequence[Job], guide: Guide) -> list[Ids]:
     return written
 
 
-def write_with_transformers(lm: Any, jobs: Sequence[Job], foreign: Mapping[str, Any]) -> list[Ids]:
+def write_with_transformers(lm: Any, jobs: Sequence[Job], untranslated: Mapping[str, Any]) -> list[Ids]:
     """As `write`, but slower. A row at a time, since several of these arguments would read the padding."""
     written = []
     for job in jobs:
@@ -180,7 +190,8 @@ def write_with_transformers(lm: Any, jobs: Sequence[Job], foreign: Mapping[str, 
                 do_sample=bool(sampling.temperature),
                 eos_token_id=list(sampling.end_tokens) or None,
                 **options,
-                **foreign,
+                repetition_penalty=float(sampling.repetition_penalty),
+                **untranslated,
             )
         written.append(row[1 if lm.is_encoder_decoder else len(job.prompt) :].tolist())
     return written

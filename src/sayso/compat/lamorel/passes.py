@@ -116,7 +116,7 @@ def _causal(calls: Calls, minibatch: Minibatch) -> Passed:
         return calls.causal(ids, mask, output_hidden_states=True), shown
     # Virtual tokens go in front, so left padding would part them from the context.
     padding = mask.argmax(1)
-    fed = {name: _rolled(tensor, padding) for name, tensor in shown.items()}
+    fed: dict[str, Any] = {name: _rolled(tensor, padding) for name, tensor in shown.items()}
     outputs = _last(calls.run(calls.model, **fed, output_hidden_states=True), ids.shape[1])
     outputs["logits"] = _rolled(outputs["logits"], -padding)
     outputs["hidden_states"] = tuple(_rolled(states, -padding) for states in outputs["hidden_states"])

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 
 from sayso.compat.classic.checks import refuse_unknown, require_one_of
 from sayso.compat.classic.headed import HeadedModel
-from sayso.compat.classic.loading import load_model, restore_head, stored_weights, with_adapter
+from sayso.compat.classic.loading import (
+    load_model,
+    restore_head,
+    stored_weights,
+    with_adapter,
+    without_loading_options,
+)
 from sayso.errors import UsageError
 from sayso.model.adapters import frozen_copy
 from sayso.model.anatomy import Anatomy, blocks_of
@@ -71,7 +77,7 @@ class PreTrainedModelWrapper(HeadedModel):
         """Load a name or a folder, with its value head if it has one, or wrap a model."""
         source = pretrained_model_name_or_path
         if not isinstance(source, str | os.PathLike):
-            model = cls(with_adapter(source, peft_config), **options)
+            model = cls(with_adapter(source, peft_config), **without_loading_options(options))
         else:
             head_options = {name: options.pop(name) for name in _HEAD_OPTIONS if name in options}
             body = load_model(source, cls.transformers_parent_class, options, is_trainable)
@@ -111,7 +117,7 @@ class PreTrainedModelWrapper(HeadedModel):
             options.setdefault("selected_adapters", model.body.active_adapters)
         else:
             options.setdefault("state_dict", model.body.state_dict() | head)
-        model.body.save_pretrained(save_directory, **options)
+        model.save_body(save_directory, **options)
 
     def push_to_hub(self, repo_id: str, **options: Any) -> None:
         upload(self, repo_id, **options)

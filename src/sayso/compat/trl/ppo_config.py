@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -88,12 +89,13 @@ class PPOConfig:
     whiten_rewards: bool = False
     gradient_checkpointing: bool = False
     dataset_num_proc: int | None = None
-    # The trainer fills these.
-    world_size: int | None = field(default=None, init=False)
-    global_batch_size: int | None = field(default=None, init=False)
-    global_backward_batch_size: int | None = field(default=None, init=False)
-    is_encoder_decoder: bool | None = field(default=None, init=False)
-    is_peft_model: bool | None = field(default=None, init=False)
+    # These follow from the others, or the trainer fills them.
+    backward_batch_size: int = 0
+    world_size: int | None = None
+    global_batch_size: int | None = None
+    global_backward_batch_size: int | None = None
+    is_encoder_decoder: bool | None = None
+    is_peft_model: bool | None = None
 
     def __post_init__(self) -> None:
         if self.forward_batch_size is not None:
@@ -114,22 +116,19 @@ class PPOConfig:
             # Up to 0.7.10 the default was 1, and scripts of that time set only a small batch_size.
             fits = self.batch_size % (128 * self.gradient_accumulation_steps) == 0
             self.mini_batch_size = _Unset(128 if fits else 1)
+        self.backward_batch_size = self.mini_batch_size * self.gradient_accumulation_steps
         if self.batch_size % self.backward_batch_size:
             raise UsageError(
                 f"batch_size ({self.batch_size}) must be a multiple of mini_batch_size × "
                 f"gradient_accumulation_steps ({self.mini_batch_size} × {self.gradient_accumulation_steps})."
             )
 
-    @property
-    def backward_batch_size(self) -> int:
-        return self.mini_batch_size * self.gradient_accumulation_steps
-
-    @property
+    @cached_property
     def total_ppo_epochs(self) -> int:
         return math.ceil(self.steps / self.batch_size)
 
     def to_dict(self) -> dict[str, Any]:
         """All settings, with the entries of nested dicts under keys like `project_kwargs/logging_dir`."""
-        names = [*field_names(self), "backward_batch_size", "total_ppo_epochs"]
+        names = [*field_names(self), "total_ppo_epochs"]
         values = {name: getattr(self, name) for name in names}
         return flatten({**values, "mini_batch_size": int(self.mini_batch_size)})

@@ -131,6 +131,8 @@ class PPOTrainer:
         if isinstance(query_tensor, Tensor):
             if query_tensor.ndim != 1:
                 raise UsageError("query_tensor must be one 1-D tensor, or a list of them.")
+            if not torch.as_tensor(generation_kwargs.pop("attention_mask", 1)).all():
+                raise UsageError("attention_mask hides tokens of the query. Pass the query without them.")
             batch_size = generation_kwargs.pop("num_return_sequences", 1)
             query_tensor = [query_tensor] * batch_size
         queries = token_rows("query_tensor", query_tensor)
@@ -138,6 +140,8 @@ class PPOTrainer:
 
         def respond(reference: bool) -> Any:
             settings = Settings(self._engine.lm, generation_kwargs)
+            if alone and len(queries) > 1 and "num_beams" in settings.foreign:
+                raise UsageError("num_return_sequences is not supported with num_beams. Use model.generate.")
             lengths = [length_sampler() if length_sampler else None for _ in chunks]
             most = [lengths[index // batch_size] for index in range(len(queries))]
             written = self._engine.generate(queries, settings, most=most, reference=reference)
@@ -218,6 +222,8 @@ class PPOTrainer:
             f"Plain {library} loads the model, and sayso's value-head classes load the head too.\n"
         )
 
+    _save_pretrained = save_pretrained  # scripts call it by this name too
+
     def push_to_hub(self, repo_id: str, **options: Any) -> None:
         upload(self, repo_id, **options)
 
@@ -229,7 +235,7 @@ def _check_arguments(config: Any, model: Any, ref_model: Any, tokenizer: Any) ->
     for name, given in (("model", model), ("ref_model", model if ref_model is None else ref_model)):
         if not isinstance(given, PreTrainedModelWrapper):
             raise UsageError(f"{name} must be a model with a value head, not a {type(given).__name__}.")
-    if ref_model is not None and ref_model.body is model.body:
+    if ref_model is not None and ref_model.body is model.body and not model.is_peft_model:
         raise UsageError("ref_model is the model itself, so it would move. Pass None for a frozen copy.")
     if not hasattr(tokenizer, "eos_token_id"):
         raise UsageError(f"tokenizer must be a transformers tokenizer, not a {type(tokenizer).__name__}.")
@@ -261,6 +267,8 @@ def _accelerator(config: PPOConfig) -> Any:
         config.project_kwargs, inspect.signature(ProjectConfiguration).parameters, "project_kwargs"
     )
     project = ProjectConfiguration(**config.project_kwargs)
-    if config.log_with == "tensorboard" and not project.logging_dir:
+    options = {"project_config": project, **config.accelerator_kwargs}
+    folder = options["project_config"].logging_dir or options.get("project_dir")
+    if config.log_with == "tensorboard" and not folder:
         raise UsageError("log_with='tensorboard' needs project_kwargs={'logging_dir': ...}.")
-    return make_accelerator(config.log_with, {"project_config": project, **config.accelerator_kwargs})
+    return make_accelerator(config.log_with, options)

@@ -25,12 +25,11 @@ def build_optimizer(config: TRLConfig, engine: Engine) -> tuple[torch.optim.Opti
     """The optimiser and its scheduler."""
     name, library = config.optimizer.name, torch.optim
     if name.endswith("_bnb"):
-        if engine.sharded:
-            raise UsageError(f"optimizer.name: {name} is not supported with sharded weights. Use adamw.")
         import_bitsandbytes()
         library = import_extra("bitsandbytes", "quantize").optim
     try:
         optimizer = engine.optimizer(getattr(library, OPTIMIZERS[name]), **config.optimizer.kwargs)
-        return optimizer, SCHEDULERS[config.scheduler.name](optimizer, **config.scheduler.kwargs)
+        scheduler = SCHEDULERS[config.scheduler.name](optimizer, **config.scheduler.kwargs)
     except (TypeError, ValueError) as error:
         raise UsageError(f"optimizer.kwargs or scheduler.kwargs: {error}") from error
+    return engine.adopt(optimizer), scheduler

@@ -46,7 +46,9 @@ class PlainModel(HeadedModel):
             freeze(body, config.num_layers_unfrozen)
         model = cls(body, **head_options)
         if isinstance(source, str | os.PathLike):
-            model.restore_heads(stored_weights(source, HEAD_PREFIXES, options))
+            stored = stored_weights(source, HEAD_PREFIXES, options)
+            # TRL's value head has another shape, so a folder of TRL's gives only its model.
+            model.restore_heads({k: x for k, x in stored.items() if not k.startswith("v_head.summary.")})
         return model
 
     def heads(self) -> dict[str, nn.Module]:
@@ -68,7 +70,7 @@ class PlainModel(HeadedModel):
         model = self.saved_by_this_process()
         if model is None:
             return
-        model.body.save_pretrained(save_directory, **options)
+        model.save_body(save_directory, **options)
         heads = {
             name: x.detach().cpu() for name, x in model.named_parameters() if name.startswith(HEAD_PREFIXES)
         }

@@ -106,8 +106,8 @@ class Trainer:
 
     def _read_prompts(self) -> tuple[list[Prompt], list[Prompt]]:
         new_tokens = max(each.get("max_new_tokens") or 0 for each in self.evaluations.values())
-        given = None if "samples" in self.NEEDS else self.task.prompts
-        prompts = self.texts.prompts("prompts", given or [""] * self.batch_size, new_tokens)
+        given, following = (None, 0) if "samples" in self.NEEDS else (self.task.prompts, new_tokens)
+        prompts = self.texts.prompts("prompts", given or [""] * self.batch_size, following)
         held_out = self.task.eval_prompts and self.texts.prompts(
             "eval_prompts", self.task.eval_prompts, new_tokens
         )

@@ -80,7 +80,7 @@ class Sampler:
 
 def _mean(values: Any) -> float:
     plain = values.tolist() if hasattr(values, "tolist") else values
-    return fmean(map(_mean, plain)) if isinstance(plain, list | tuple) else float(plain)
+    return fmean([*map(_mean, plain)] or [np.nan]) if isinstance(plain, list | tuple) else float(plain)
 
 
 def total(reward: Any) -> float:
