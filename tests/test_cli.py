@@ -97,3 +97,15 @@ def test_a_recipe_trains_its_real_model(recipe, tmp_path):
     found = library.evaluate(run, episodes=2)
     assert found["episodes"] == 2
     assert ("kl" in found) == (recipe != "quickstart")
+
+
+@pytest.mark.parametrize(("task", "lines"), [("0", 1), ("1", 0)])
+def test_under_srun_only_the_first_task_prints_the_result(task, lines, monkeypatch, capfd):
+    step = {"STEP_NUM_TASKS": "2", "STEP_TASKS_PER_NODE": "2", "NODEID": "0", "JOB_ID": "1"}
+    for name, value in {**step, "PROCID": task, "LOCALID": task}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setattr("sayso.evaluate", lambda *_, **__: {"success": 1.0})
+    monkeypatch.setattr(sys, "argv", ["sayso", "eval", "random", "--json"])
+    with pytest.raises(SystemExit):
+        main()
+    assert len(capfd.readouterr().out.splitlines()) == lines

@@ -38,7 +38,7 @@ def train(
 ) -> None:
     """Train an agent. The same command again resumes the run."""
     folder = sayso.train(recipe, overrides or [])
-    if os.environ.get("RANK", "0") == "0":
+    if _speaks():
         print(f"Done. See {folder / 'report.html'}, or run: sayso eval {folder}")
 
 
@@ -54,7 +54,7 @@ def evaluate(
     """Measure an agent on levels that training never uses."""
     with _output_to_stderr():
         found = sayso.evaluate(run, overrides or [], episodes=episodes, greedy=greedy, checkpoint=checkpoint)
-    if os.environ.get("RANK", "0") == "0":
+    if _speaks():
         print(json.dumps(found) if as_json else printable(_describe(found)))
 
 
@@ -114,7 +114,7 @@ def generalise(
 
     with _output_to_stderr():
         found = generalisation.measure(run, overrides or [], test or [], episodes, greedy, checkpoint)
-    if os.environ.get("RANK", "0") == "0":
+    if _speaks():
         print(json.dumps(found) if as_json else generalisation.table(found))
 
 
@@ -172,6 +172,13 @@ def main() -> None:
     except SaysoError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _speaks() -> bool:
+    """Under torchrun or srun every worker runs the command, and one gives its result."""
+    from sayso.distributed.place import find_place, launched
+
+    return not launched() or find_place().rank == 0
 
 
 def _describe(found: dict[str, Any]) -> str:
