@@ -26,6 +26,7 @@ _USAGE = "python -m lamorel_launcher.launch --config-path DIR --config-name NAME
 def main() -> None:
     # Asking about GPUs must not start CUDA, or a later CUDA_VISIBLE_DEVICES would come too late.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         _start_hydra()
     except (SaysoError, KeyboardInterrupt) as error:

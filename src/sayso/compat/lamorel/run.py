@@ -4,6 +4,7 @@ python -m sayso.compat.lamorel.run script.py [args]
 """
 
 import importlib
+import logging
 import sys
 import traceback
 import warnings
@@ -46,6 +47,8 @@ def run(arguments: list[str]) -> None:
     given = handover()
     if given.advice:
         await_other_launchers(given)
+    for client in ("httpx", "httpx2"):  # at Hydra's log level, each request to the hub would be a line
+        logging.getLogger(client).setLevel(logging.WARNING)
     connect()
     add_stand_ins()
     restore_departed_names()
