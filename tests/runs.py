@@ -42,6 +42,10 @@ def last_checkpoint(run):
     return max(Path(run, "checkpoints").glob("update-*"))
 
 
+def state(run):
+    return json.loads((last_checkpoint(run) / "state.json").read_text())
+
+
 def weights(run):
     return load_file(last_checkpoint(run) / "weights.safetensors")
 

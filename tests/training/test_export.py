@@ -137,3 +137,41 @@ def test_a_model_beside_another_trainers_files_is_no_run(gpt2_folder, tmp_path):
     folder = shutil.copytree(gpt2_folder, tmp_path / "model")
     (folder / "config.yaml").write_text("epochs: 3")
     assert probabilities(folder) == probabilities(gpt2_folder)
+
+
+def test_a_run_outlives_the_one_that_it_started_from(gpt2_folder, tmp_path):
+    first = runs.train(tmp_path / "first", gpt2_folder, STRONG)
+    second = runs.train(tmp_path / "second", first, STRONG)
+    third = runs.train(tmp_path / "third", second, STRONG)
+    expected = scores(second), scores(third)
+    runs.train(first, gpt2_folder, STRONG, "updates=3")
+    assert scores(second) == expected[0]
+    for earlier in (first, second):
+        shutil.rmtree(earlier)
+    moved = third.rename(tmp_path / "moved")
+    assert scores(moved) == expected[1]
+    assert len(runs.metrics(sayso.train(moved, updates=3))) == 3
+
+
+def test_a_run_in_a_new_environment_calibrates_its_new_actions(gpt2_folder, tmp_path):
+    first = runs.train(tmp_path / "first", gpt2_folder, "updates=0")
+    second = runs.train(tmp_path / "second", first, "updates=0", "env.id=toy_envs:Corridor")
+    assert {"go", "no"} <= set(runs.state(second)["agent"]["offsets"])
+
+
+@pytest.mark.parametrize(("model", "target"), [("gpt2", "lm_head"), ("gpt2", "wte"), ("t5", "lm_head")])
+def test_an_adapter_on_a_tied_layer_is_merged_into_that_layer_alone(model, target, request, tmp_path):
+    folder = request.getfixturevalue(f"{model}_folder")
+    run = runs.train(tmp_path / "run", folder, STRONG, f"model.lora.targets=[{target}]")
+    assert scores(run) != pytest.approx(scores(folder), abs=1e-2)
+    assert scores(sayso.export(run, tmp_path / "export")) == pytest.approx(scores(run), abs=1e-4)
+
+
+def test_a_replaced_adapter_is_refused(gpt2_folder, tmp_path):
+    first = runs.train(tmp_path / "first", gpt2_folder, STRONG, "model.lora.rank=2", "updates=1")
+    adapter = sayso.export(first, tmp_path / "adapter", adapter=True)
+    second = runs.train(tmp_path / "second", gpt2_folder, {"model.adapter": adapter})
+    shutil.rmtree(adapter)
+    sayso.export(sayso.train(first, updates=2), adapter, adapter=True)
+    with pytest.raises(sayso.UsageError, match="no longer has the weights"):
+        sayso.train(second, updates=3)

@@ -101,6 +101,19 @@ def test_a_sampled_end_token_is_trained_and_not_doubled(chat_model, trained_step
     assert text == "<user>say red</s>\n<assistant>red</s>\n<user>say red</s>\n<assistant>red</s>"
 
 
+def test_a_demonstration_ends_with_the_chat_templates_own_token(trained_steps, tmp_path):
+    tok = tiny.tokenizer()
+    tok.add_special_tokens({"additional_special_tokens": ["<over>"]})
+    tok.chat_template = "{% for message in messages %}{{ message.content }}<over>{% endfor %}"
+    model = tiny.gpt2(tok)
+    model.generation_config.eos_token_id = [tok.eos_token_id, tok.convert_tokens_to_ids("<over>")]
+    settings = {"env.id": "toy_envs:Echo", "env.kwargs": {"turns": 2, "words": ["red"]}, "updates": 1}
+    folder = tiny.save(tmp_path / "model", model, tok)
+    runs.train(tmp_path / "run", folder, settings, "prompt.template=raw", "algorithm.name=sft")
+    second = next(step.decision for step in trained_steps if step.decision.continues)
+    assert tok.decode(second.context + second.tokens) == "say red<over>red<over>" * 2
+
+
 def test_a_history_that_outgrows_the_window_starts_afresh_or_is_refused(gpt2_folder, tmp_path):
     wordy = {
         "env.id": "toy_envs:Echo",

@@ -9,6 +9,7 @@ import runs
 import tiny
 
 import sayso
+from sayso.training.classifier import Classifier
 
 # Chosen and written steps, ends and cuts, a critic and a reference: most settings then matter.
 MIXED = {"env.id": "toy_envs:Mixed", "env.count": 2, "algorithm.steps": 5, "algorithm.kl": 0.1}
@@ -124,6 +125,7 @@ def test_calibration_evens_out_the_starting_policy(t5_folder, tmp_path):
         ({"prompt": "say", "completion": 3}, "row 2: expected text, found 3"),
         ({"messages": [{"role": "user", "content": "hi"}]}, "row 2: the dialogue has no assistant"),
         ({"messages": "hi"}, "row 2: messages must be a list"),
+        ({"prompt": "say", "text": "yes"}, "row 2: its prompt would be lost"),
         ({"answer": "yes"}, "line 2 has no column"),
     ],
 )
@@ -213,3 +215,38 @@ def test_a_csv_file_keeps_a_prompts_last_word_apart_from_its_completion(gpt2_fol
         for kind in ("csv", "jsonl")
     )
     assert from_csv == from_json
+
+
+@pytest.mark.parametrize("name", ["ilql", "sft"])
+def test_learning_from_tokens_takes_no_offsets(name, gpt2_folder, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "say", "completion": "red", "reward": 1}')
+    data = {"algorithm.name": name, "data.path": tmp_path / "rows.jsonl", "updates": 0}
+    calibrated = runs.train(tmp_path / "calibrated", gpt2_folder, "updates=0")
+    assert runs.state(calibrated)["agent"]["offsets"]
+    assert not runs.state(runs.train(tmp_path / "run", calibrated, data))["agent"]["offsets"]
+
+
+FAULTY = {
+    "source must be one of": lambda: sayso.Algorithm(lambda *_: [], source="group"),
+    "the advantages of .* raised": lambda: sayso.Algorithm(lambda episodes, _: [None] * len(episodes)),
+    "has no gradient": lambda: sayso.Algorithm(
+        lambda episodes, _: (1.0 for _ in episodes), lambda moves, _: moves.old_logprobs
+    ),
+}
+
+
+@pytest.mark.parametrize("message", FAULTY)
+def test_a_fault_in_the_users_algorithm_is_named(message, gpt2_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("toy_envs.own", FAULTY[message], raising=False)
+    with pytest.raises(sayso.UsageError, match=message):
+        runs.train(tmp_path, gpt2_folder, "algorithm.name=toy_envs:own")
+
+
+@pytest.mark.parametrize(("model", "gap"), [("gpt2_folder", ""), ("t5_folder", " "), ("chat_model", " ")])
+def test_a_classifier_reads_a_reply_apart_from_its_prompt(model, gap, request, tmp_path, monkeypatch):
+    judged = []
+    monkeypatch.setattr(Classifier, "_judge", lambda _, texts: judged.extend(texts) or [0.0] * len(texts))
+    kwargs = {"prompts": ["It was"], "eval_share": 0, "reward": Classifier("any")}
+    settings = {"env.id": "sayso/Prompts-v0", "env.kwargs": kwargs, "updates": 1}
+    played = runs.episodes(runs.train(tmp_path, request.getfixturevalue(model), settings))
+    assert judged == [f"It was{gap}{episode['steps'][0]['action']}" for episode in played]

@@ -235,7 +235,7 @@ def test_frozen_weights_are_not_stored(gpt2_folder, tmp_path):
     assert all("lora_" in name or name.startswith("heads.value.") for name in names)
 
 
-def test_changed_prompts_are_refused_and_the_old_ones_still_resume(gpt2_folder, tmp_path):
+def test_changed_prompts_are_refused_and_the_old_ones_still_resume(gpt2_folder, tmp_path, caplog):
     prompts, run = tmp_path / "prompts.txt", tmp_path / "run"
     kwargs = {"prompts": prompts, "reward": f"{__name__}:length"}
     settings = {"env.id": "sayso/Prompts-v0", "env.kwargs": kwargs, "algorithm.steps": 1}
@@ -243,8 +243,10 @@ def test_changed_prompts_are_refused_and_the_old_ones_still_resume(gpt2_folder, 
     before = runs.outcome(runs.train(run, gpt2_folder, settings, {"updates": 1}))
     prompts.write_text("one\ntwo keys\nthree blue doors\n")
     with pytest.raises(sayso.UsageError, match=r"prompts in env\.kwargs have changed"):
-        runs.train(run, gpt2_folder, settings)
+        runs.train(run, gpt2_folder, settings, {"updates": 1})
     assert runs.outcome(run) == before
+    sayso.evaluate(run, episodes=1)
+    assert "may have trained on them" in caplog.text
     prompts.write_text("one\r\ntwo steps\r\n\r\nthree red doors")
     assert len(runs.metrics(runs.train(run, gpt2_folder, settings))) == 2
 
@@ -260,3 +262,26 @@ def test_a_run_that_is_still_training_is_read_at_its_new_checkpoint(gpt2_folder,
     stored = language_agent(origin).stored()
     assert origin.checkpoint.state["update"] == 2
     assert all(stored[name].equal(weight) for name, weight in runs.weights(run).items())
+
+
+def test_a_run_goes_on_after_its_model_moved_and_with_a_rule_for_long_input(gpt2_folder, tmp_path):
+    model = Path(shutil.copytree(gpt2_folder, tmp_path / "model"))
+    run = runs.train(tmp_path / "run", model, "updates=1")
+    runs.train(run, model.rename(tmp_path / "moved"), "model.truncate=left")
+    assert runs.outcome(run) == runs.outcome(runs.train(tmp_path / "unbroken", gpt2_folder))
+    with pytest.raises(sayso.UsageError, match="another run"):
+        runs.train(run, tmp_path / "moved", "model.truncate=right")
+
+
+def test_a_projects_own_config_is_not_overwritten(gpt2_folder, tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "config.yaml").write_text("epochs: 3")
+    assert_refused(tmp_path, gpt2_folder, "would be lost")
+
+
+def test_the_best_checkpoint_is_not_compared_over_other_levels(gpt2_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(Corridor, "step", lambda *_: ("out", -len(runs.metrics(tmp_path)), True, False, {}))
+    settings = {"env.id": "toy_envs:Corridor", "eval.every": 1}
+    for updates, episodes in [(1, 1), (3, 2)]:
+        runs.train(tmp_path, gpt2_folder, settings, {"updates": updates, "eval.episodes": episodes})
+    assert runs.state(tmp_path)["best"]["update"] == 2

@@ -1,10 +1,12 @@
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from sayso import UsageError
-from sayso.training.settings import RECIPES, known_keys, load_config, to_yaml
+from sayso.training.objects import revived
+from sayso.training.settings import RECIPES, known_keys, load_config, plain, to_yaml
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
@@ -30,8 +32,9 @@ def test_a_recorded_config_reads_back_the_same(recipe, tmp_path):
         ("prompt.history=0", "prompt.history=0"),
         ("distributed.offload=true", "distributed.shard"),
         ("algorithm.kl_target=6", "algorithm.kl"),
+        ("data.min_return=1", "data.path"),
         ("seed", "key=value"),
-        ("prompt.template={goal} {observation", "quotes"),
+        ("env.kwargs.text={goal} {observation", "quotes"),
     ],
 )
 def test_a_mistake_is_named(override, message):
@@ -99,3 +102,54 @@ def test_keys_that_are_numbers_stay_numbers(tmp_path):
     kwargs = {"pay": {0: 1.5, "1": [{2: None, "a": 3}]}}
     (tmp_path / "config.yaml").write_text(to_yaml(load_config("quickstart", [{"env.kwargs": kwargs}])))
     assert load_config(tmp_path / "config.yaml").env.kwargs == kwargs
+
+
+@pytest.mark.parametrize("text", ["You are agent #1", "010", "12:30", "{goal}: {observation} ", "no"])
+def test_text_on_the_command_line_is_taken_as_typed(text):
+    for typed in (text, f'"{text}"'):
+        config = load_config("quickstart", [f"prompt.system={typed}", f"output={typed}"])
+        assert config.prompt.system == config.output == text
+
+
+def test_paths_are_recorded_whole_and_name_the_same_folder_after_a_move(tmp_path, monkeypatch):
+    folders = set()
+    for home in (tmp_path / "here", tmp_path / "there"):
+        (home / "model").mkdir(parents=True)
+        (home / "p.txt").touch()
+        monkeypatch.chdir(home)
+        monkeypatch.setenv("HOME", str(home))
+        config = load_config(
+            "sentiment", ["env.kwargs.prompts=p.txt", "data.path=p.txt", "model.name=~/model"]
+        )
+        assert config.env.kwargs["prompts"] == config.data.path == str(home / "p.txt")
+        assert config.model.name == str(home / "model")
+        folders.add(config.output)
+    assert len(folders) == 1
+
+
+def pays(replies, weight=1):
+    return [weight] * len(replies)
+
+
+class Pays:
+    def __init__(self, weight):
+        self.weight, self.calls = weight, 0
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda w: partial(pays, weight=w), lambda w: lambda replies: pays(replies, w), Pays, lambda w: {w, "a"}],
+)
+def test_objects_that_differ_make_different_runs_and_are_asked_for_again(make):
+    first, same, other = (load_config("quickstart", [{"env.kwargs.pay": make(w)}]) for w in (1, 1, -5))
+    assert first.output == same.output != other.output
+    with pytest.raises(UsageError, match=r"env\.kwargs\.pay was the Python object"):
+        revived(plain(first.env.kwargs), "env.kwargs")
+
+
+def test_a_recorded_function_comes_back_as_itself():
+    assert revived(plain({"nested": {"pay": [pays]}}), "env.kwargs") == {"nested": {"pay": [pays]}}
+
+
+def test_a_tuple_serves_for_the_betas():
+    assert load_config("quickstart", [{"optimizer.betas": (0.5, 0.6)}]).optimizer.betas == [0.5, 0.6]

@@ -53,12 +53,19 @@ class Reply(str):
     tokens: tuple[int, ...]
     pieces: tuple[str, ...]  # each token's text
     finished: bool  # False if the limit on tokens cut it
+    adjoins: bool  # True if it continues the prompt's own text, and so brings any space that parts them
 
     def __new__(
-        cls, text: str, tokens: Sequence[int] = (), pieces: Sequence[str] = (), finished: bool = True
+        cls,
+        text: str,
+        tokens: Sequence[int] = (),
+        pieces: Sequence[str] = (),
+        finished: bool = True,
+        adjoins: bool = True,
     ) -> Self:
         reply = super().__new__(cls, text)
-        reply.tokens, reply.pieces, reply.finished = tuple(tokens), tuple(pieces), finished
+        reply.tokens, reply.pieces = tuple(tokens), tuple(pieces)
+        reply.finished, reply.adjoins = finished, adjoins
         return reply
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -46,7 +47,7 @@ class Prompts(TextEnv):
         if eval_prompts is not None:
             self._reward.require(_columns(self._held_out), "eval_prompts")
         self._row = self._training[0]
-        self._digest = _hash("".join(_hash(row.prompt).hex() for row in self._training)).hex()
+        self._digest = _hash("".join(map(_row_digest, self._training))).hex()
 
     def make_sibling(self) -> Self:
         return copy.copy(self)
@@ -81,6 +82,10 @@ def _read(source: Any, column: str, key: str) -> list[Row]:
 
 def _hash(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="replace")).digest()
+
+
+def _row_digest(row: Row) -> str:
+    return _hash(json.dumps([row.prompt, row.columns], skipkeys=True, default=lambda _: None)).hex()
 
 
 def _hold_out(rows: list[Row], share: float) -> list[Row]:

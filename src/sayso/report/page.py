@@ -25,6 +25,7 @@ def write_report(runs: Sequence[Path], output: Path | None = None) -> Path:
 
     By default it is report.html in the run's folder, or comparison.html in the working directory.
     """
+    runs = [Path(runs)] if isinstance(runs, str | os.PathLike) else runs
     folders = list({os.path.realpath(run): Path(run) for run in runs}.values())
     if not folders:
         raise UsageError("a report needs a run folder")

@@ -55,6 +55,7 @@ class Agent(ABC):
     """On several workers, every worker makes the same calls with the same arguments."""
 
     is_expert = False  # True where the environment's expert acts for the agent
+    continues_text = False  # True where a reply follows the prompt's last character, as in no chat
 
     @abstractmethod
     def decide(self, situations: Sequence[Situation], greedy: bool = False) -> list[Decision]:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sayso.envs.contract import View
 from sayso.errors import UsageError
-from sayso.training.checkpoints import MOMENTS, WEIGHTS
+from sayso.training.checkpoints import MOMENTS, WEIGHTS, Checkpoint
 from sayso.training.checks import check_playing, check_training, has_demonstrations
 from sayso.training.config import Config
 from sayso.training.origin import find_origin
@@ -33,7 +34,11 @@ def train(recipe: Source, *overrides: Override | list[str], **settings: Any) -> 
             raise UsageError(
                 f"{folder.path} is at update {checkpoint.state['update']}, past updates={config.updates}"
             )
-    check_training(config)
+    if _other_prompts(check_training(config), checkpoint):
+        raise UsageError(
+            "the training prompts in env.kwargs have changed since this run began. Choose a new "
+            f"output, with model.name={folder.path} to go on from this run's weights."
+        )
 
     from sayso.training.jobs import train_as_worker
 
@@ -53,7 +58,10 @@ def evaluate(
     if not 1 <= episodes <= 1_000_000:
         raise UsageError(f"episodes must be between 1 and 1,000,000, not {episodes}")
     origin = find_origin(source, _listed(overrides, settings), checkpoint)
-    writes = check_playing(origin.config).actions is None
+    view = check_playing(origin.config)
+    writes = view.actions is None
+    if "digest" in view.info and _other_prompts(view, origin.checkpoint):
+        logging.getLogger("sayso").warning("These are not the run's prompts, so it may have trained on them.")
 
     from sayso.training.jobs import evaluate_as_worker
 
@@ -61,6 +69,10 @@ def evaluate(
         evaluate_as_worker, origin=origin, episodes=episodes, greedy=greedy, writes=writes
     )
     return on_workers(job, origin.config)
+
+
+def _other_prompts(view: View, checkpoint: Checkpoint | None) -> bool:
+    return checkpoint is not None and checkpoint.state.get("prompts") not in (None, view.info.get("digest"))
 
 
 def _fitted(recipe: Source, overrides: list[Override]) -> Config:

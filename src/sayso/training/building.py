@@ -141,8 +141,7 @@ def _source(kind: str, config: Config, agent: Agent, envs: Environments, bootstr
         return Groups(Player(agent, envs), config, bootstrap=bootstrap)
     if kind == "segments" or not config.data.path:
         return Segments(Player(agent, envs, expert=kind == "demonstrations"), config, bootstrap=bootstrap)
-    plain = isinstance(agent, LanguageAgent) and not (agent.contexts.chat or agent.lm.is_encoder_decoder)
-    adjoining = plain and template_of(config) == "raw"
+    adjoining = agent.continues_text and template_of(config) == "raw"
     return Data(
         read_transcripts(config.data, needs_rewards=kind == "data", adjoining=adjoining), agent, config
     )

@@ -13,7 +13,7 @@ from sayso.report.trackers import check_trackers
 from sayso.training.baseline_checks import check_baseline, check_baseline_view
 from sayso.training.classifier import with_classifier
 from sayso.training.config import LANGUAGE_KINDS, Config, template_of
-from sayso.training.run_folder import RunFolder
+from sayso.training.run_folder import starting_run
 from sayso.training.transcripts import read_transcripts
 
 
@@ -28,7 +28,7 @@ def check_playing(config: Config, *, expert: bool = False) -> View:
     check_baseline_view(config, view)
     if config.policy.kind not in LANGUAGE_KINDS:
         return view
-    if not RunFolder(config.model.name).exists():
+    if starting_run(config) is None:
         from sayso.model import check_source
 
         check_source(config.model.name, trust_remote_code=config.model.trust_remote_code)
@@ -44,7 +44,7 @@ def has_demonstrations(config: Config) -> bool:
         return optional_method(env, "expert_action") is not None
 
 
-def check_training(config: Config) -> None:
+def check_training(config: Config) -> View:
     check_trackers(config.log.trackers)
     settings = config.algorithm
     imitates = settings.name == "sft" or settings.clone_updates > 0
@@ -58,7 +58,7 @@ def check_training(config: Config) -> None:
             f"{config.env.id} has no expert: give it a method expert_action(). "
             "Or give demonstrations in a file, as data.path."
         )
-    check_playing(config, expert=imitates and not config.data.path)
+    view = check_playing(config, expert=imitates and not config.data.path)
 
     from sayso.training.methods import find_algorithm
 
@@ -69,3 +69,4 @@ def check_training(config: Config) -> None:
         )
     if algorithm is None and (settings.entropy or settings.kl):
         logging.getLogger("sayso").warning("%s ignores algorithm.entropy and algorithm.kl", settings.name)
+    return view

@@ -7,6 +7,7 @@ from typing import Any
 
 from sayso.errors import UsageError
 from sayso.training.config import PROMPTS_ENV, EnvConfig
+from sayso.training.objects import revived
 
 TEXTS_A_PASS = 32
 
@@ -23,7 +24,8 @@ class Classifier:
         return _label_number(self.classifier, self.label)
 
     def __call__(self, prompts: list[str], replies: list[str]) -> list[Any]:
-        texts = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
+        pairs = zip(prompts, replies, strict=True)
+        texts = [prompt + ("" if getattr(reply, "adjoins", True) else " ") + reply for prompt, reply in pairs]
         starts = range(0, len(texts), TEXTS_A_PASS)
         return [verdict for start in starts for verdict in self._judge(texts[start : start + TEXTS_A_PASS])]
 
@@ -46,18 +48,19 @@ class Classifier:
 
 def with_classifier(settings: EnvConfig) -> dict[str, Any]:
     """The environment's arguments, with a classifier that they name made into a reward function."""
-    reward = settings.kwargs.get("reward")
+    kwargs = revived(settings.kwargs, "env.kwargs")
+    reward = kwargs.get("reward")
     if settings.id != PROMPTS_ENV:
-        return settings.kwargs
+        return kwargs
     if isinstance(reward, str | os.PathLike) and ":" not in str(reward):
         reward = {"classifier": reward}
     if not isinstance(reward, dict):
-        return settings.kwargs
+        return kwargs
     if "classifier" not in reward or reward.keys() - {"classifier", "label"}:
         raise UsageError(f"env.kwargs.reward takes the keys classifier and label, not {', '.join(reward)}")
     classifier = Classifier(str(reward["classifier"]), reward.get("label"))
     classifier.wanted()
-    return {**settings.kwargs, "reward": classifier}
+    return {**kwargs, "reward": classifier}
 
 
 @functools.cache
@@ -90,4 +93,5 @@ def _load(name: str) -> tuple[Any, Any]:
         tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="left")
     if tokenizer.pad_token is None:
         tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, tokenizer.eos_token_id
-    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), tokenizer
+    # The policy has loaded by now, so this follows it.
+    return model.to("cuda" if torch.cuda.is_initialized() else "cpu").eval(), tokenizer

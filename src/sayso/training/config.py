@@ -21,6 +21,7 @@ Natural = Annotated[int, Field(ge=0)]
 Weight = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Section(BaseModel):
@@ -129,14 +130,17 @@ class DataConfig(Section):
     batch: Count = 64
     min_return: float | None = None
 
+    @model_validator(mode="after")
+    def _a_filter_needs_rows(self) -> Self:
+        if self.min_return is not None and self.path is None:
+            raise ValueError("min_return filters the rows of data.path, which is not set")
+        return self
+
 
 class OptimizerConfig(Section):
     lr: Weight = 1e-5
     head_lr: Weight = 1e-3
-    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [
-        0.9,
-        0.999,
-    ]
+    betas: Annotated[list[Decay], Field(min_length=2, max_length=2, strict=False)] = [0.9, 0.999]
     eps: Positive = 1e-8
     weight_decay: Weight = 0.0
     max_grad_norm: Positive | None = 1.0

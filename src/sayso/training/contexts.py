@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from jinja2 import TemplateError
 
@@ -39,6 +40,16 @@ class Contexts:
         if self.settings.chat is True and not can_chat:
             raise UsageError(f"prompt.chat=true, but {config.model.name} has no chat template")
         self.chat = can_chat and self.settings.chat is not False
+
+    @cached_property
+    def end_token(self) -> int | None:
+        """What ends a demonstrated reply. A chat template may close turns with a token of its own."""
+        ids = []
+        if self.chat:
+            view = View("?", None, None, {})
+            after = self._chat(None, [view, view], [PLACEHOLDER]).partition(PLACEHOLDER)[2]
+            ids = self.lm.tokenizer(after, add_special_tokens=False)["input_ids"]
+        return next((token for token in ids if token in self.lm.end_tokens), self.lm.tokenizer.eos_token_id)
 
     def build(self, situation: Situation, candidates: Sequence[str]) -> Context:
         views = [step.view for step in situation.steps] + [situation.view]

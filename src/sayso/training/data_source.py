@@ -20,9 +20,14 @@ class Data(Source):
         self.transcripts = transcripts
         self.agent = agent
         self.config = config
+        turns = [turn for transcript in transcripts for turn in transcript]
         self.digest = derive(
-            [(turn.view.observation, turn.action, turn.reward) for t in transcripts for turn in t]
+            [
+                (t.view.observation, t.view.goal, t.view.actions, t.view.info, t.action, t.reward)
+                for t in turns
+            ]
         )
+        self.has_choices = any(turn.view.actions for turn in turns)
         self.order: tuple[int, list[int]] = (-1, [])
 
     def collect(self, update: int) -> Batch:

@@ -21,7 +21,7 @@ def export(
     checkpoint: str | int = "last",
 ) -> Path:
     """Write the run's model, tokenizer and model card. Adapters are merged, or written alone if `adapter`."""
-    target, model = Path(folder).resolve(), RunFolder(run).config().model
+    target, model = Path(folder).expanduser().resolve(), RunFolder(run).config().model
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} is not an empty folder. Choose another, so that nothing is overwritten.")
     if adapter:
@@ -40,7 +40,7 @@ def export(
 def _check_adapter(run: str | os.PathLike[str], model: ModelConfig) -> None:
     from sayso.model.sources import adapter_base
 
-    from_run = RunFolder(model.name).exists()
+    from_run = RunFolder(run).start.exists() or RunFolder(model.name).exists()
     if not (model.lora or model.adapter or (not from_run and adapter_base(model.name))):
         raise UsageError(f"{run} trained no adapter. Export the whole model instead.")
     # PEFT would silently put the adapter on other weights than those that it was trained on.

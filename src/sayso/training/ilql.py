@@ -43,7 +43,9 @@ def _head(inputs: int, outputs: int) -> nn.Module:
     last = nn.Linear(WIDTH, outputs)
     nn.init.zeros_(last.weight)  # so that untrained heads guide nothing
     nn.init.zeros_(last.bias)
-    return nn.Sequential(nn.LayerNorm(inputs), nn.Linear(inputs, WIDTH), nn.Tanh(), last)
+    # The tanh tames a few huge features, such as GPT-2's, which would drown those that tell states apart.
+    # One after the hidden layer would saturate, as the conservative term pushes most Q-values far down.
+    return nn.Sequential(nn.Tanh(), nn.LayerNorm(inputs), nn.Linear(inputs, WIDTH), nn.ReLU(), last)
 
 
 class GuidedAgent(LanguageAgent):

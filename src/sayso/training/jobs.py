@@ -32,6 +32,10 @@ def train_as_worker(config: Config) -> None:
                 write_report([folder.path])
                 print(f"{folder.path} has all its {config.updates} updates. Raise `updates` to train on.")
             return
+        if checkpoint is None:
+            if team.leads:
+                folder.keep_start(RunFolder(config.model.name))
+            team.gather(None)  # the others read that copy
         loop = Loop(config, starting_agent(config, team, reference=config.algorithm.kl > 0), team, resources)
         if checkpoint is None:
             loop.start()

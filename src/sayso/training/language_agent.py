@@ -27,6 +27,7 @@ class LanguageAgent(Agent):
         self.reference = reference
         self.policy = config.policy
         self.contexts = Contexts(lm, config)
+        self.continues_text = not (self.contexts.chat or lm.is_encoder_decoder)
         self.has_critic = "value" in lm.heads
         self.bootstraps_replies = config.algorithm.cut_reply == "bootstrap"
         self.wants_entropy = config.algorithm.entropy > 0
@@ -48,7 +49,7 @@ class LanguageAgent(Agent):
         if cut := self._cut_to_window(situation, action):
             return _decision(action, cut, finished=False)
         context = self.contexts.build(situation, [action])
-        end = self.lm.tokenizer.eos_token_id
+        end = self.contexts.end_token
         tokens = context.options[0] + ((end,) if finished and end is not None else ())
         if not tokens:
             raise UsageError(f"the demonstrated action {action!r} has no tokens to learn")
@@ -84,12 +85,14 @@ class LanguageAgent(Agent):
     @torch.no_grad()
     def calibrate(self, situations: Sequence[Situation]) -> None:
         choosing = [situation for situation in situations if situation.view.actions is not None]
+        if any(action in self.offsets for each in choosing for action in each.view.actions or ()):
+            return  # they are an earlier run's, and part of the policy that this one starts from
         seen = defaultdict(list)
         for situation, decision in zip(choosing, self.decide(choosing), strict=True):
             mean = fmean(decision.distribution)
             for action, logprob in zip(situation.view.actions or (), decision.distribution, strict=True):
                 seen[action].append(logprob - mean)
-        self.offsets = {action: fmean(scores) for action, scores in seen.items()}
+        self.offsets |= {action: fmean(scores) for action, scores in seen.items()}
 
     def update(
         self, steps: Sequence[Step], loss: Objective, optimizer: torch.optim.Optimizer, max_norm: float | None
@@ -203,7 +206,7 @@ class LanguageAgent(Agent):
     def _action(self, prompt: str, sample: Generation) -> str:
         if prompt.endswith(" "):  # the model writes that space, which is no part of the action
             return sample.text.removeprefix(" ")
-        if self.contexts.chat or self.lm.is_encoder_decoder or not sample.text:
+        if not (self.continues_text and sample.text):
             return sample.text
         # SentencePiece drops a text's first space, and the reply would then join the prompt's last word.
         last, first, decode = sample.context[-1], sample.tokens[0], self.lm.decode

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sayso.algorithms import adapt_kl_weight, whiten
+from sayso.envs.contract import blame
 from sayso.errors import SaysoError, UsageError
 from sayso.model import Loss
 from sayso.training.agent import Agent, Readings
@@ -103,13 +104,15 @@ class PolicyLearner(Learner):
         return table.split([decision.moves for decision in decisions])
 
     def _advantages(self, episodes: Sequence[Episode]) -> Tensor:
-        name, found = self.settings.name, self.algorithm.advantages(episodes, self.settings)
+        name = self.settings.name
+        with blame(f"the advantages of {name}"):
+            found = list(self.algorithm.advantages(episodes, self.settings))
+            tensors = [torch.as_tensor(given, dtype=torch.float32) for given in found]
         if len(found) != len(episodes):
             raise UsageError(f"{name} gave {len(found)} advantages for {len(episodes)} episodes")
         parts = []
-        for episode, given in zip(episodes, found, strict=True):
+        for episode, given, part in zip(episodes, found, tensors, strict=True):
             moves = sum(step.decision.moves for step in episode.steps)
-            part = torch.as_tensor(given, dtype=torch.float32)
             if part.shape not in ((), (moves,)) or not part.isfinite().all():
                 raise UsageError(
                     f"{name} must give an episode 1 or {moves} finite advantages, not {given!r:.200}"
@@ -121,6 +124,10 @@ class PolicyLearner(Learner):
         losses = self.algorithm.loss(Moves(now.logprobs, now.values, old_logprobs, *targets), self.settings)
         if losses.shape != now.logprobs.shape:
             raise UsageError(f"the loss of {self.settings.name} must give one number a move, not their mean")
+        if now.logprobs.requires_grad and not losses.requires_grad:
+            raise UsageError(
+                f"the loss of {self.settings.name} has no gradient. Compute it from moves.logprobs."
+            )
         losses = losses - self.settings.entropy * now.entropy
         if not self.algorithm.critic:
             # Where no reward pulls, Adam would turn the gradient of a rounding error into whole steps.

@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import Any
 
 from sayso.distributed.team import Team
-from sayso.errors import UsageError
 from sayso.training import evaluation
 from sayso.training.agent import Agent
 from sayso.training.building import Stage, build_stages, environment_count
@@ -49,7 +48,9 @@ class Loop:
         self.saved_at = time.monotonic()
 
     def start(self) -> None:
-        if self.config.policy.calibrate and not self.agent.state().get("offsets"):
+        if self.config.algorithm.name == "ilql" or not self.stages[0].source.has_choices:
+            self.agent.restore({})  # Losses on tokens know no offsets, which would undo what they teach.
+        elif self.config.policy.calibrate:
             levels = derive(self.config.seed, "calibration")
             starts = {index: (training_seed(levels, index), 0) for index in range(self.envs.count)}
             self.agent.calibrate([game.situation for game in Player(self.agent, self.envs).start(starts)])
@@ -60,11 +61,6 @@ class Loop:
 
     def resume(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
-        if state.get("prompts", self.prompts) != self.prompts:
-            raise UsageError(
-                "the training prompts in env.kwargs have changed since this run began. Choose a new "
-                f"output, with model.name={self.folder.path} to go on from this run's weights."
-            )
         self.update, self.steps, self.best = state["update"], state["steps"], state["best"]
         restore_weights(self.agent, checkpoint, self.team)
         self.optimiser.restore(checkpoint.tensors(MOMENTS))
@@ -120,8 +116,12 @@ class Loop:
         found = evaluation.summarise(
             evaluation.play(player, VALIDATION_SEEDS, settings.episodes, self.config.seed)
         )
-        if self.best is None or found["return"] >= self.best["return"]:
-            self.best = {"update": self.update, "return": found["return"], "success": found["success"]}
+        # A mean over other levels is no measure for this one.
+        comparable = self.best and self.best.get("episodes", settings.episodes) == settings.episodes
+        if not (self.best and comparable) or found["return"] >= self.best["return"]:
+            self.best = {"update": self.update} | {
+                key: found[key] for key in ("return", "success", "episodes")
+            }
         return {"eval_return": found["return"], "eval_success": found["success"]}
 
     def _record(self, metrics: Metrics, batch: Batch) -> None:

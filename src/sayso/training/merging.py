@@ -1,5 +1,6 @@
 """A trained model as a plain transformers one."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -12,7 +13,16 @@ def merged(model: Any) -> Any:
     """The model with any adapter added into it, and all weights trainable. The argument is spent."""
     if getattr(model, "is_quantized", False):
         return _dequantised(model.get_base_model() if hasattr(model, "get_base_model") else model)
+    _untie_adapted(model)
     return (model.merge_and_unload() if hasattr(model, "merge_and_unload") else model).requires_grad_()
+
+
+def _untie_adapted(model: Any) -> None:
+    """An adapter on one of two tied layers would otherwise be merged into both."""
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    for layer in (module.base_layer for module in model.modules() if hasattr(module, "base_layer")):
+        if uses[id(layer.weight)] > 1:
+            layer.weight = nn.Parameter(layer.weight.detach().clone())
 
 
 @torch.no_grad()

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from torch import Tensor
 
 from sayso.algorithms import clipped_policy_loss, clipped_value_loss
+from sayso.envs.options import one_of
 from sayso.errors import UsageError
 from sayso.importing import find_callable
 from sayso.training import credit
 from sayso.training.config import AlgorithmConfig
 from sayso.training.episodes import Episode
+
+SourceName = Literal["groups", "segments", "demonstrations", "successes"]
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,11 @@ class Algorithm:
 
     advantages: Callable[[Sequence[Episode], AlgorithmConfig], Sequence[float | Sequence[float]]]
     loss: Callable[[Moves, AlgorithmConfig], Tensor] = clipped_loss
-    source: Literal["groups", "segments", "demonstrations", "successes"] = "groups"
+    source: SourceName = "groups"
     critic: bool = False
+
+    def __post_init__(self) -> None:
+        one_of("An Algorithm's source", self.source, get_args(SourceName))
 
 
 BUILT_IN = {

@@ -109,7 +109,8 @@ class Player:
     def _action(self, decision: Decision) -> str:
         if decision.choice is not None or not decision.options:
             return decision.action
-        return Reply(decision.action, decision.tokens, self.agent.pieces(decision.tokens), decision.finished)
+        pieces = self.agent.pieces(decision.tokens)
+        return Reply(decision.action, decision.tokens, pieces, decision.finished, self.agent.continues_text)
 
     def _record(self, game: Game, decision: Decision, outcome: Outcome, snapshot: Any) -> None:
         game.steps.append(

@@ -12,7 +12,7 @@ import filelock
 
 from sayso.errors import SaysoError, UsageError
 from sayso.training import settings
-from sayso.training.checkpoints import Checkpoint, Checkpoints, sync
+from sayso.training.checkpoints import MOMENTS, Checkpoint, Checkpoints, sync
 from sayso.training.config import Config
 
 CONFIG = "config.yaml"
@@ -23,8 +23,13 @@ LOGS = (METRICS, EPISODES)
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path = Path(os.path.expanduser(path))
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    @property
+    def start(self) -> "RunFolder":
+        """Where a run that began from another keeps what it needs of that one."""
+        return RunFolder(self.checkpoints.root / "starting-run")
 
     def exists(self) -> bool:
         return os.path.isfile(self.path / CONFIG) and self.checkpoints.root.is_dir()
@@ -64,6 +69,8 @@ class RunFolder:
         logged = any(self._size(name) for name in LOGS)
         if latest is None and logged:
             raise UsageError(f"{self.checkpoints.root} holds no checkpoint to resume. Choose another output.")
+        if latest is None and self.exists() and not (self.path / CONFIG).read_bytes().startswith(b"format: "):
+            raise UsageError(f"{self.path / CONFIG} is no run's, and would be lost. Choose another output.")
         if latest is None or (latest.state["update"] == 0 and not logged):
             return None
         if changed := settings.differences(self.config(), config):
@@ -87,6 +94,20 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def keep_start(self, earlier: "RunFolder") -> None:
+        """Copy the last weights of `earlier`, if it is a run. It may train on, move or be deleted."""
+        draft = RunFolder(self.checkpoints.root / "unfinished")
+        shutil.rmtree(draft.path, ignore_errors=True)
+        if earlier.exists():
+            last = earlier.checkpoint().folder
+            shutil.copytree(last, draft.checkpoints.root / last.name, ignore=shutil.ignore_patterns(MOMENTS))
+            shutil.copy(earlier.path / CONFIG, draft.path)
+            if earlier.start.exists():
+                shutil.copytree(earlier.start.path, draft.start.path)
+        shutil.rmtree(self.start.path, ignore_errors=True)
+        if draft.exists():
+            draft.path.rename(self.start.path)
 
     def begin(self, config: Config, checkpoint: Checkpoint | None) -> None:
         """Record the settings, and drop the lines that came after the checkpoint: they will come again."""
@@ -120,3 +141,9 @@ class RunFolder:
     def _size(self, name: str) -> int:
         path = self.path / name
         return path.stat().st_size if path.exists() else 0
+
+
+def starting_run(config: Config) -> RunFolder | None:
+    """The run that `model.name` names, as it was when this one began."""
+    kept = [RunFolder(config.output).start] if config.output else []
+    return next((run for run in (*kept, RunFolder(config.model.name)) if run.exists()), None)

@@ -15,7 +15,8 @@ from pydantic import ValidationError
 
 from sayso.errors import UsageError
 from sayso.training import yaml_text
-from sayso.training.config import FORMAT, Config, LoraConfig, template_of
+from sayso.training.config import FORMAT, PROMPTS_ENV, Config, LoraConfig, template_of
+from sayso.training.objects import describe
 
 Tree = dict[str, Any]
 Override = str | Mapping[str, Any]
@@ -36,6 +37,8 @@ INCIDENTAL = (
     "distributed",
     "log",
 )
+# A command line's value for these is taken as typed. YAML would cut it at a # and read 010 as 8.
+_TEXTS = ("output", "model.name", "model.adapter", "data.path", "prompt.template", "prompt.system")
 
 
 def load_config(recipe: str | os.PathLike[str], overrides: Sequence[Override] = ()) -> Config:
@@ -84,10 +87,14 @@ def to_yaml(config: Config) -> str:
 def differences(stored: Config, requested: Config) -> list[str]:
     """The settings that would make `requested` another run."""
     old, new = _defining(stored.model_dump()), _defining(requested.model_dump())
+    # Where a file or a model has moved, the checkpoint's digests say whether it is the same.
+    free = {key for key, path in _paths(stored).items() if os.path.isabs(path) and not os.path.exists(path)}
+    if stored.model.truncate is None:  # so far everything has fitted, and a rule would have changed nothing
+        free.add("model.truncate")
     return [
         f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}"
         for key in sorted(old | new)
-        if old.get(key) != new.get(key)
+        if old.get(key) != new.get(key) and not (key in free and new.get(key))
     ]
 
 
@@ -122,6 +129,9 @@ def _parse(override: Override) -> Tree:
         return tree
     if "=" not in override:
         raise UsageError(f"{override!r} is not a setting. Write it as key=value.")
+    key, _, text = override.partition("=")
+    if key in _TEXTS and text not in ("", "null") and not (text[0] in "\"'" and text[0] == text[-1]):
+        return _parse({key: text})
     try:
         return cast(Tree, OmegaConf.to_container(OmegaConf.from_dotlist([override]), resolve=False))
     except (yaml.YAMLError, OmegaConfBaseException) as error:
@@ -145,13 +155,22 @@ def _validate(tree: Tree) -> Config:
     except ValidationError as error:
         raise UsageError(_explain(error)) from None
     # A run is also read from other working directories.
-    folders = {
-        key: os.path.abspath(value)
-        for key, value in config.model.model_dump(include={"name", "adapter"}).items()
-        if value and os.path.isdir(value)
-    }
+    homes = {key: os.path.expanduser(path) for key, path in _paths(config).items()}
+    found = {key: os.path.abspath(path) for key, path in homes.items() if os.path.exists(path)}
     output = config.output and os.path.expanduser(config.output)
-    return config.model_copy(update={"output": output, "model": config.model.model_copy(update=folders)})
+    return Config.model_validate(_merge(tree, _parse({**found, "output": output})))
+
+
+def _paths(config: Config) -> dict[str, str]:
+    """The settings that may name a file or a folder."""
+    given = {
+        "model.name": config.model.name,
+        "model.adapter": config.model.adapter,
+        "data.path": config.data.path,
+    }
+    if config.env.id == PROMPTS_ENV:
+        given |= {f"env.kwargs.{key}": config.env.kwargs.get(key) for key in ("prompts", "eval_prompts")}
+    return {key: os.fspath(path) for key, path in given.items() if isinstance(path, str | os.PathLike)}
 
 
 def _explain(error: ValidationError) -> str:
@@ -180,15 +199,12 @@ def _explain(error: ValidationError) -> str:
 
 
 def plain(tree: Tree) -> Tree:
-    """Objects from a Python caller are recorded by name."""
+    """Objects from a Python caller are recorded by a description."""
 
     def name(value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        named = value if hasattr(value, "__qualname__") else type(value)
-        return f"{named.__module__}:{named.__qualname__}"
+        return value.tolist() if hasattr(value, "tolist") else describe(value)
 
     def convert(value: Any) -> Any:
         # Keys that are numbers stay so, since evaluation hands the recorded ones to the environment.
@@ -219,5 +235,7 @@ def _folder_name(recipe: Path, config: Config) -> str:
         key: value for key, value in _defining(config.model_dump()).items() if value != defaults.get(key)
     }
     chosen.pop("seed", None)
+    # A project that moves keeps its folders' names.
+    chosen |= {key: os.path.relpath(path) for key, path in _paths(config).items() if os.path.isabs(path)}
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
     return os.path.join("runs", f"{recipe.stem}-{digest}-seed{config.seed}")

@@ -21,6 +21,8 @@ class Batch:
 
 
 class Source(ABC):
+    has_choices = True  # False where it is known to hold written actions alone
+
     @abstractmethod
     def collect(self, update: int) -> Batch:
         """The batch of the update with this number, counted from 0."""

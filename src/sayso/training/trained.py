@@ -16,7 +16,7 @@ from sayso.training.episodes import Decision, Situation, Step
 from sayso.training.language_agent import LanguageAgent
 from sayso.training.merging import merged
 from sayso.training.origin import Origin, find_origin, read_policy
-from sayso.training.run_folder import RunFolder
+from sayso.training.run_folder import RunFolder, starting_run
 from sayso.training.seeds import derive
 from sayso.training.settings import Override
 from sayso.training.weights import restore_weights
@@ -27,12 +27,11 @@ KEEP_THE_MODEL = {"precision", "device", "special_tokens", "truncate", "token_bu
 
 def starting_agent(config: Config, team: Team, *, reference: bool) -> Agent:
     """The agent before a run's first update. `model.name` may be an earlier run or its export."""
-    name = config.model.name
-    if not RunFolder(name).exists():
+    if (run := starting_run(config)) is None:
         agent = build_agent(config, team, reference=reference)
-        agent.restore(read_policy(Path(name)).get("agent", {}))
+        agent.restore(read_policy(Path(config.model.name)).get("agent", {}))
         return agent
-    earlier = language_agent(find_origin(name, [{"model.device": "cpu"}]))
+    earlier = language_agent(find_origin(run.path, [{"model.device": "cpu"}]))
     agent = build_agent(
         config, team, reference=reference, model=merged(earlier.lm.model), tokenizer=earlier.lm.tokenizer
     )

@@ -57,7 +57,12 @@ def _transcript(row: dict[str, Any], needs_reward: bool, gap: str) -> Transcript
         return _dialogue(row["messages"], reward)
     if row.get("completion"):
         return (Turn(_view(row["prompt"]), gap + _text(row["completion"]), reward),)
-    return (Turn(_view(""), _text(row["text"]), reward),)
+    text = _text(row["text"])
+    if row.get("prompt") and _text(row["prompt"]) not in text:
+        raise ValueError(
+            "its prompt would be lost. Name the column 'text' 'completion', or remove the prompt"
+        )
+    return (Turn(_view(""), text, reward),)
 
 
 def _played(step: dict[str, Any], goal: str | None) -> Turn:

@@ -26,15 +26,14 @@ def copied(tensors: Mapping[str, Tensor], team: Team) -> dict[str, Tensor]:
 
 def fingerprint(agent: Agent, team: Team) -> int:
     """Tells one starting model from another, whatever its precision or sharding."""
-    corners = [
-        local_part(weight).flatten()[: min(weight.shape[1], 16)].bfloat16().tolist()
+    corners = {
+        name: local_part(weight).flatten()[: min(weight.shape[1], 16)].bfloat16().tolist()
         for name, weight in sorted(agent.parameters().items())
-        if name.startswith("model.")
-        and "lora_" not in name
-        and weight.dim() == 2
-        and weight.is_floating_point()
-    ]
-    return team.broadcast(derive(corners))
+        if name.startswith("model.") and weight.dim() == 2 and weight.is_floating_point()
+    }
+    # A new adapter has random A and zero B, and changes nothing. A saved one shows in its B.
+    telling = [x for name, x in corners.items() if "lora_" not in name or ("lora_B" in name and any(x))]
+    return team.broadcast(derive(telling))
 
 
 @torch.no_grad()
