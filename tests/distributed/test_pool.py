@@ -95,6 +95,10 @@ def test_mistakes_leave_the_pool_and_its_weights_as_they_were(lm):
         ),
         "cannot return gradients": lambda: lm.forward(CONTEXTS, CANDIDATES),
         "must return Loss": lambda: lm.update(CONTEXTS[:1], CANDIDATES, lambda out, _: 0.5, optimizer),
+        "must be a pair": lambda: lm.update(
+            CONTEXTS[:1], CANDIDATES, lambda *given: (*prefer_the_first(*given), {"x": 1.0}), optimizer
+        ),
+        "top_k must be a whole number": lambda: lm.generate(CONTEXTS[:1], top_k=5.0),
         "cannot be sent": lambda: lm.update(CONTEXTS, CANDIDATES, lambda *_: lock, optimizer),
         "its own optimizer": lambda: lm.update(CONTEXTS, CANDIDATES, broken, None),
         "no setting 'rate'": lambda: optimizer.set(rate=1),
@@ -105,6 +109,25 @@ def test_mistakes_leave_the_pool_and_its_weights_as_they_were(lm):
             mistake()
     torch.testing.assert_close(lm.state_dict(), before, atol=0, rtol=0)
     assert lm.update(CONTEXTS, CANDIDATES, prefer_the_first, optimizer)["grad_norm"] > 0
+
+
+def test_replicas_step_a_column_major_weight_and_keep_a_references_weights(gpt2_folder):
+    def loss(out, indices):
+        return (out.heads["turn"] - 1).square().sum(), len(indices)
+
+    head = torch.nn.Linear(32, 8)
+    head.weight = torch.nn.Parameter(head.weight.detach().T.contiguous().T)
+    options = {"precision": "float32", "train_blocks": 0, "heads": {"turn": head}}
+    with sayso.pool(gpt2_folder, workers=2, **options) as lm:
+        lm.update(CONTEXTS, [], loss, lm.optimizer(lr=0.01))
+        weights, reference = lm.state_dict(), lm.reference()
+        lm.load_state_dict(weights)
+        with pytest.raises(UsageError, match="A reference shares"):
+            lm.load_state_dict({name: weight + 1 for name, weight in weights.items()})
+        torch.testing.assert_close(reference.score(CONTEXTS, CANDIDATES), lm.score(CONTEXTS, CANDIDATES))
+    alone = sayso.load(gpt2_folder, **options)
+    alone.update(CONTEXTS, [], loss, alone.optimizer(lr=0.01, foreach=False))
+    torch.testing.assert_close(weights["heads.turn.weight"], head.weight.detach(), atol=1e-4, rtol=0)
 
 
 def test_an_interrupted_call_does_not_answer_the_next(lm):

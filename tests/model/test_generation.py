@@ -174,3 +174,13 @@ def test_holding_back_the_end_leaves_the_hooks_tensor_alone(gpt2, tok):
     table = torch.zeros(1, len(tok))
     gpt2.generate([[1]], 2, min_new_tokens=1, adjust=lambda *_: table)
     assert not table.any()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"max_new_tokens": 2.5}, {"n": 2.0}, {"temperature": None}, {"adjust": lambda *_: None}],
+    ids=lambda options: next(iter(options)),
+)
+def test_an_argument_of_the_wrong_type_is_named(gpt2, options):
+    with pytest.raises(UsageError, match=next(iter(options))):
+        gpt2.generate(CONTEXTS, **options)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import accelerate
 import families
 import oracle
@@ -148,3 +150,26 @@ def test_gpus_give_the_cpus_numbers(tok, make, count):
     sample = lm.generate([[1, 2]], 3, seed=0)[0][0]
     oracle.assert_same_scores(sample.logprobs.cpu(), oracle.token_logprobs(make(tok), [1, 2], sample.tokens))
     assert not lm.update(*BATCH, lambda out, _: (out.scores[0].sum(), 1), lm.optimizer(lr=0.01))["skipped"]
+
+
+def test_a_refused_load_leaves_the_users_model_as_it_was(tok):
+    model = tiny.gpt2(tok)
+    with pytest.raises(UsageError, match="train_blocks"):
+        load(model, lora={"rank": 2}, train_blocks=9)
+    assert all(weight.requires_grad and "lora" not in name for name, weight in model.named_parameters())
+
+
+def test_a_head_with_a_dense_layer_takes_frozen_weights_in_16_bits():
+    model = families.build("bert").bfloat16()
+    expected = oracle.scores(families.build("bert"), *BATCH)
+    found = load(model, precision="bfloat16", lora={"rank": 2}).score(*BATCH)
+    torch.testing.assert_close(found, expected, atol=0.2, rtol=0)
+
+
+def test_the_layout_is_probed_without_tf32_which_then_comes_back(tok, request):
+    matmul, seen, model = torch.backends.cuda.matmul, set(), tiny.gpt2(tok)
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    model.transformer.h[0].register_forward_hook(lambda *_: seen.add(matmul.fp32_precision))
+    load(model, precision="float32")
+    assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")

@@ -164,3 +164,16 @@ def test_threads_can_recompute_blocks_at_once_as_those_of_two_gpus_do(tok):
     with ThreadPoolExecutor(2) as threads:
         for found, wanted in zip(threads.map(gradient, totals), expected, strict=True):
             oracle.assert_same_gradient(found, wanted)
+
+
+@pytest.mark.parametrize("count", [None, -1, torch.ones(2)])
+def test_a_count_must_be_one_number_that_is_not_negative(gpt2, count):
+    with pytest.raises(UsageError, match="count must be"):
+        gpt2.backward(CONTEXTS, CANDIDATES, lambda out, _: (out.scores[0].sum(), count))
+
+
+def test_a_head_that_the_optimiser_lacks_draws_a_warning(gpt2):
+    optimizer = gpt2.optimizer()
+    gpt2.add_head("value", ValueHead(32))
+    with pytest.warns(UserWarning, match="the optimiser lacks"):
+        gpt2.update(CONTEXTS, CANDIDATES, lambda out, rows: (out.heads["value"].sum(), len(rows)), optimizer)

@@ -43,7 +43,11 @@ def pool(
         raise UsageError(f"pool takes load's arguments, and {min(unknown)!r} is not one of them.")
     if not timeout > 0:
         raise UsageError(f"timeout must be above 0 seconds, not {timeout}.")
+    if not isinstance(workers, int):
+        raise UsageError("pool's second argument is the number of workers. Pass a tokenizer by its keyword.")
     if isinstance(model, str | os.PathLike):
+        if os.path.isfile(os.path.join(model, "episodes.jsonl")):
+            raise UsageError(f"{model} is a run folder. Export it with `sayso export`, and pool the export.")
         check_source(model, trust_remote_code=load_arguments.get("trust_remote_code", False))
     client = Client(workers, timeout)
     held = client.new_name()

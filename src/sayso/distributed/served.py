@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from sayso.distributed.failure import Failure, LostWorker, broke_exchange
 from sayso.distributed.spread import load_spread
-from sayso.distributed.state import copy_into, full_tensor
+from sayso.distributed.state import copy_into, full_tensor, local_part
 from sayso.distributed.team import Team, join
 from sayso.distributed.wire import pack, pack_result
 from sayso.errors import UsageError
@@ -73,7 +74,9 @@ class Server:
 
         def guarded(out: Output, indices: list[int]) -> Loss:
             try:
-                return updating.as_loss(loss(out, indices))
+                # As a pool's results are on the CPU, so are the tensors that a loss makes of them.
+                on_cpu = Output(**tree_map_only(torch.Tensor, torch.Tensor.cpu, vars(out)))
+                return updating.as_loss(loss(on_cpu, indices))
             except Exception as error:
                 if isinstance(error, LostWorker) or broke_exchange(error):
                     raise
@@ -104,6 +107,18 @@ class Server:
         for name, weight in weights.items():
             if name not in own or own[name].shape != weight.shape:
                 raise UsageError(f"The model has no weight {name!r} of shape {list(weight.shape)}.")
+        others = (lm for key, lm in self._objects.items() if key != held and isinstance(lm, LanguageModel))
+        shared = {local_part(weight).data_ptr() for lm in others for weight in lm.parameters()} - {0}
+        moved = [
+            name
+            for name, weight in weights.items()
+            if any(self.team.gather(local_part(own[name]).data_ptr() in shared))
+            and not torch.equal(full_tensor(own[name]).cpu(), weight.to("cpu", own[name].dtype))
+        ]
+        if moved:
+            raise UsageError(
+                f"A reference shares the frozen weight {moved[0]!r}. Load weights before making it."
+            )
         for name, weight in weights.items():
             copy_into(own[name], weight)
 

@@ -48,6 +48,8 @@ class Sharding:
 
     def __init__(self, team: Team, device: torch.device, reshard: bool, offload: bool) -> None:
         self.team, self.device, self.reshard, self.offload = team, device, reshard, offload
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)  # FSDP computes on the current one
         if not dist.is_initialized():  # one worker that offloads
             os.environ.update(network_variables(LOOPBACK))
             dist.init_process_group(backend(), store=dist.HashStore(), rank=0, world_size=1)

@@ -72,6 +72,10 @@ def sum_gradients(parameters: Iterable[Tensor], team: Team) -> None:
         table.sum(gradients)
     else:
         _exchange(gradients, team, dist.all_reduce)
+    for parameter in whole:
+        # Fused optimisers pair a weight with its gradient by their places in memory.
+        if parameter.grad is not None and not parameter.is_contiguous():
+            parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
 
 
 def gradient_norm(parameters: Iterable[Tensor], team: Team) -> float:

@@ -89,11 +89,15 @@ def continue_adapter(model: Any, folder: str) -> Any:
     return _peft().PeftModel.from_pretrained(model, folder, is_trainable=True)
 
 
+def check_blocks(anatomy: Anatomy, count: int) -> None:
+    most = len(blocks_of(anatomy.decoder))
+    if not hasattr(count, "__index__") or not 0 <= count <= most:
+        raise UsageError(f"train_blocks must be from 0 to the model's {most} blocks, not {count!r}.")
+
+
 def freeze_below(anatomy: Anatomy, count: int) -> None:
     """Freeze all but the decoder's top `count` blocks and, with any of those, the norm that follows them."""
     blocks = blocks_of(anatomy.decoder)
-    if not 0 <= count <= len(blocks):
-        raise UsageError(f"train_blocks must be from 0 to the model's {len(blocks)} blocks, not {count}.")
     kept = {id(p) for block in blocks[len(blocks) - count :] for p in block.parameters()}
     for name, module in anatomy.decoder.named_children():
         if count and (name in ("ln_f", "norm", "norm_f", "layer_norm") or name.startswith("final_")):

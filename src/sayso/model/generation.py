@@ -10,9 +10,9 @@ from torch import Tensor
 
 from sayso.errors import SaysoError, UsageError
 from sayso.model.cache import Cache
-from sayso.model.network import Network
+from sayso.model.network import Network, per_row
 from sayso.model.records import Generation, Ids, Reason
-from sayso.model.sampling import check_temperature, draw, narrowed, penalise, tempered
+from sayso.model.sampling import check_temperature, check_whole, draw, narrowed, penalise, tempered
 from sayso.model.scoring import CHUNK_LOGITS
 from sayso.model.tokens import Codec
 from sayso.model.tree import Line, Tree
@@ -37,6 +37,9 @@ class Sampling:
 
     def __post_init__(self) -> None:
         check_temperature(self.temperature)
+        check_whole(
+            max_new_tokens=self.max_new_tokens, min_new_tokens=self.min_new_tokens, top_k=self.top_k or 0
+        )
         if self.max_new_tokens < 1:
             raise UsageError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
         if not 0 <= self.min_new_tokens <= self.max_new_tokens:
@@ -45,7 +48,7 @@ class Sampling:
             raise UsageError(f"top_k must be positive, or 0 for all tokens, not {self.top_k}.")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise UsageError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
-        if not self.repetition_penalty > 0:
+        if not (self.repetition_penalty or 0) > 0:
             raise UsageError(f"repetition_penalty must be above 0, not {self.repetition_penalty}.")
         if not all(isinstance(string, str) and string for string in self.stop):
             raise UsageError(f"stop takes strings that are not empty, not {self.stop!r}.")
@@ -138,7 +141,7 @@ class Writer:
         if settings.repetition_penalty != 1:
             penalise(logits, seen, settings.repetition_penalty)
         if settings.adjust is not None:
-            logits = settings.adjust(logits, hidden)
+            logits = per_row(settings.adjust(logits, hidden), len(hidden), "adjust")
         if written < settings.min_new_tokens:
             logits = logits.clone()  # the hook may have returned a tensor that it keeps
             logits[:, list(settings.end_tokens)] = -torch.inf

@@ -56,6 +56,8 @@ def load(
         raise UsageError(
             f"token_budget must be above 0 and cache_mb at least 0, not {token_budget}, {cache_mb}."
         )
+    if not isinstance(heads or {}, Mapping | nn.ModuleDict):
+        raise UsageError(f"heads must be a dict of modules by name, not a {type(heads).__name__}.")
     lora = adapters.as_lora(lora)
     named = isinstance(model, str | os.PathLike)
     if not named:
@@ -168,6 +170,8 @@ def _choose_trained(
     train_blocks: int | None,
     freeze_embeddings: bool | str,
 ) -> Any:
+    if train_blocks is not None:
+        adapters.check_blocks(Anatomy(model), train_blocks)  # before a user's model is changed
     if lora is not None:
         model = adapters.add_lora(model, lora)
     if adapter is not None:
@@ -184,8 +188,12 @@ def _choose_trained(
 
 def _set_types(model: Any, precision: str) -> None:
     """Only frozen matrices may stay in 16 bits, and the vocabulary head is not among them."""
-    head = model.get_output_embeddings()
-    in_head = {id(parameter) for parameter in head.parameters()} if head is not None else set()
+    anatomy, head = Anatomy(model), model.get_output_embeddings()
+    in_stacks = {id(parameter) for stack in anatomy.stacks for parameter in stack.parameters()}
+    # BERT's head has a dense layer before the vocabulary's.
+    dense = [module for module in anatomy.base.modules() if isinstance(module, nn.Linear)]
+    outer = [module for module in dense if id(module.weight) not in in_stacks]
+    in_head = {id(parameter) for module in (head, *outer) if module for parameter in module.parameters()}
     for tensor in (*model.parameters(), *model.buffers()):
         exact = precision == "float32" or tensor.requires_grad or tensor.dim() < 2 or id(tensor) in in_head
         if exact and tensor.dtype in (torch.float16, torch.bfloat16):

@@ -1,5 +1,6 @@
 """A language model as a policy."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ from sayso.model.cache import Cache
 from sayso.model.generation import Adjust, Sample, Sampling, Writer
 from sayso.model.network import Network
 from sayso.model.records import Candidates, Encoded, Generation, Ids, LossFunction, Output, Text
-from sayso.model.sampling import Seed, check_temperature, context_seeds
+from sayso.model.sampling import Seed, check_temperature, check_whole, context_seeds
 from sayso.model.scoring import Request, score_batch, score_with_reuse
 from sayso.model.tokens import Codec, check_contexts
 
@@ -137,8 +138,11 @@ class LanguageModel:
         for name in on_tokens + on_contexts:
             if name not in self.heads:
                 raise UsageError(f"There is no head named {name!r}. The heads are {list(self.heads)}.")
-        if kl_to is not None and _token_space(kl_to) != _token_space(self):
-            raise UsageError("kl_to needs a model of the same kind, with the same vocabulary.")
+        if kl_to is not None:
+            if not isinstance(kl_to, LanguageModel) or _token_space(kl_to) != _token_space(self):
+                raise UsageError("kl_to needs a loaded policy of the same kind, with the same vocabulary.")
+            if "kl" in (reduce or {}):
+                raise UsageError("kl_to fills reduced['kl'], so reduce needs another name.")
         return Request(temperature, on_contexts, on_tokens, reduce or {}, kl_to.network if kl_to else None)
 
     def generate(
@@ -182,6 +186,7 @@ class LanguageModel:
             self._request(heads=heads).heads,
             repetition_penalty,
         )
+        check_whole(n=n)
         if n < 1:
             raise UsageError(f"n must be at least 1, not {n}.")
         if strings and self.tokenizer is None:
@@ -297,11 +302,22 @@ class LanguageModel:
         updating.take_gradients(touched)
         try:
             stats = self._backward(contexts, candidates, loss, stepped, **options)
+            self._warn_if_left_out(stepped)
             norm = self._gradient_norm(stepped)
             updating.clip(stepped, norm, max_grad_norm)
             return stats | updating.step(optimizer, norm)
         finally:
             updating.take_gradients(touched)
+
+    def _warn_if_left_out(self, stepped: Sequence[Tensor]) -> None:
+        """A head that came after the optimiser, or another model's optimiser, would train nothing unseen."""
+        known = set(map(id, stepped))
+        missed = [p for p in self.parameters() if p.grad is not None and id(p) not in known]
+        in_heads = set(map(id, self.heads.parameters()))
+        if any(id(p) in in_heads for p in missed) or (missed and not updating.gradients(stepped)):
+            warnings.warn(
+                "The loss trains weights that the optimiser lacks. Was it built before them?", stacklevel=3
+            )
 
     def _gradient_norm(self, parameters: Sequence[Tensor]) -> float:
         return updating.gradient_norm(parameters)

@@ -18,8 +18,14 @@ Seed = int | Sequence[int] | None
 
 
 def check_temperature(temperature: float) -> None:
-    if not 0 <= temperature < math.inf:
+    if temperature is None or not 0 <= temperature < math.inf:
         raise UsageError(f"temperature must be 0 or more, not {temperature}.")
+
+
+def check_whole(**numbers: object) -> None:
+    for name, number in numbers.items():
+        if not hasattr(number, "__index__"):
+            raise UsageError(f"{name} must be a whole number, not {number!r}.")
 
 
 def tempered(logits: Tensor, temperature: float) -> Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +44,22 @@ class Choice(NamedTuple):
     hidden_size: int
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Scripts switch it on for their GPU, and its rounding would pass for a fault of the layout."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
 @torch.no_grad()
+@_without_tf32()
 def choose_layout(model: Any, precision: str, wanted: str | None) -> Choice:
     # float32 weights are probed in float32, where a fault cannot hide among rounding errors.
     exact = all(p.dtype == torch.float32 for p in model.parameters() if p.is_floating_point())

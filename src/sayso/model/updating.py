@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -30,7 +32,16 @@ def as_loss(result: Any) -> Loss:
             "A loss must return Loss(total, count) or (total, count), where total is a tensor with one "
             "number: the sum over the microbatch, not its mean."
         )
+    if not _is_number(loss.count) or not _number(loss.count) >= 0:
+        raise UsageError(f"A loss's count must be a number, 0 or more, not {loss.count!r:.80}.")
+    for name, pair in loss.stats.items():
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or not all(map(_is_number, pair)):
+            raise UsageError(f"The statistic {name!r} must be a pair (sum, count), not {pair!r:.80}.")
     return loss
+
+
+def _is_number(value: Any) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real | np.ndarray)
 
 
 def _number(value: float | Tensor) -> float:
