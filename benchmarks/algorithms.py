@@ -14,10 +14,12 @@ for name in sys.argv[1:] or ["ppo", "grpo", "rloo", "gigpo", "rft", "sft", "ilql
     success = []
     with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(sys.stderr):
         settings = [*TASK.split(), f"algorithm.name={name}"]
+        last = UPDATES
         if name == "ilql":
+            last *= 2  # its Q heads start from nothing
             played = sayso.train("quickstart", RANDOM.split(), output=f"{run}/random")
             settings += [f"data.path={played}", "algorithm.minibatch=8"]
-        for updates in (0, UPDATES):
+        for updates in (0, last):
             sayso.train("quickstart", settings, updates=updates, output=run)
             success.append(sayso.evaluate(run, episodes=200)["success"])
-    print(f"{name}: {success[0]:.2f} to {success[1]:.2f} in {UPDATES} updates", flush=True)
+    print(f"{name}: {success[0]:.2f} to {success[1]:.2f} in {last} updates", flush=True)
