@@ -1,4 +1,5 @@
 import re
+from enum import Enum
 from functools import partial
 from pathlib import Path
 
@@ -138,7 +139,13 @@ class Pays:
 
 @pytest.mark.parametrize(
     "make",
-    [lambda w: partial(pays, weight=w), lambda w: lambda replies: pays(replies, w), Pays, lambda w: {w, "a"}],
+    [
+        lambda w: partial(pays, weight=w),
+        lambda w: lambda replies: pays(replies, w),
+        Pays,
+        lambda w: {w, "a"},
+        Enum("Pay", {"HIGH": 1, "LOW": -5}),
+    ],
 )
 def test_objects_that_differ_make_different_runs_and_are_asked_for_again(make):
     first, same, other = (load_config("quickstart", [{"env.kwargs.pay": make(w)}]) for w in (1, 1, -5))

@@ -11,7 +11,7 @@ from sayso.envs.prompts import get_prompt
 from sayso.errors import UsageError
 from sayso.report.trackers import check_trackers
 from sayso.training.baseline_checks import check_baseline, check_baseline_view
-from sayso.training.classifier import with_classifier
+from sayso.training.classifier import env_arguments
 from sayso.training.config import LANGUAGE_KINDS, Config, template_of
 from sayso.training.run_folder import starting_run
 from sayso.training.transcripts import read_transcripts
@@ -21,7 +21,7 @@ def check_playing(config: Config, *, expert: bool = False) -> View:
     """Check the prompt, the environment and the model's name, and give a first view."""
     get_prompt(template_of(config))
     check_baseline(config)
-    with EnvBatch(config.env.id, with_classifier(config.env), [0]) as envs:
+    with EnvBatch(config.env.id, env_arguments(config.env), [0]) as envs:
         view = envs.reset({0: 0})[0]
         if expert or config.policy.kind == "bot":
             envs.expert([0])
@@ -40,7 +40,7 @@ def check_playing(config: Config, *, expert: bool = False) -> View:
 def has_demonstrations(config: Config) -> bool:
     if config.data.path:
         return True
-    with closing(make(config.env.id, with_classifier(config.env))) as env:
+    with closing(make(config.env.id, env_arguments(config.env))) as env:
         return optional_method(env, "expert_action") is not None
 
 

@@ -46,8 +46,8 @@ class Classifier:
         ]
 
 
-def with_classifier(settings: EnvConfig) -> dict[str, Any]:
-    """The environment's arguments, with a classifier that they name made into a reward function."""
+def env_arguments(settings: EnvConfig) -> dict[str, Any]:
+    """The environment's arguments, with the functions and the classifier that they name made callable."""
     kwargs = revived(settings.kwargs, "env.kwargs")
     reward = kwargs.get("reward")
     if settings.id != PROMPTS_ENV:

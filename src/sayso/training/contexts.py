@@ -44,11 +44,8 @@ class Contexts:
     @cached_property
     def end_token(self) -> int | None:
         """What ends a demonstrated reply. A chat template may close turns with a token of its own."""
-        ids = []
-        if self.chat:
-            view = View("?", None, None, {})
-            after = self._chat(None, [view, view], [PLACEHOLDER]).partition(PLACEHOLDER)[2]
-            ids = self.lm.tokenizer(after, add_special_tokens=False)["input_ids"]
+        after = self._after_reply(View("?", None, None, {}), 1) if self.chat else ""
+        ids = self.lm.tokenizer(after, add_special_tokens=False)["input_ids"]
         return next((token for token in ids if token in self.lm.end_tokens), self.lm.tokenizer.eos_token_id)
 
     def build(self, situation: Situation, candidates: Sequence[str]) -> Context:
@@ -87,9 +84,7 @@ class Contexts:
     def _extend(self, last: Decision, view: View, turn: int, candidates: Sequence[str]) -> Context:
         """Append ids to the very ones that were sampled. Tokenising the whole text could change those."""
         if self.chat:
-            text = self._chat(None, [view, view], [PLACEHOLDER], first_index=turn - 1).partition(PLACEHOLDER)[
-                2
-            ]
+            text = self._after_reply(view, turn)
             if last.tokens and last.tokens[-1] in self.lm.end_tokens:
                 text = text.removeprefix(self.lm.tokenizer.decode(last.tokens[-1:]))
         else:
@@ -101,6 +96,10 @@ class Contexts:
         texts = [kept, *(text[len(kept) :] + candidate for candidate in candidates)]
         ids, *options = self.lm.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         return Context(text, before + tuple(ids), tuple(map(tuple, options)), continues=bool(before))
+
+    def _after_reply(self, view: View, turn: int) -> str:
+        """What the chat template writes from the end of one reply to the start of the next."""
+        return self._chat(None, [view, view], [PLACEHOLDER], turn - 1).partition(PLACEHOLDER)[2]
 
     def _chat(self, system: str | None, views: list[View], actions: list[str], first_index: int = 0) -> str:
         messages = [{"role": "system", "content": system}] if system else []

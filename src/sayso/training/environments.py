@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from sayso.distributed.team import Team
 from sayso.envs.batch import EnvBatch
 from sayso.envs.contract import Outcome, View
-from sayso.training.classifier import with_classifier
+from sayso.training.classifier import env_arguments
 from sayso.training.config import PROMPTS_ENV, EnvConfig
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ class Environments:
         self.count = count
         self.team = team
         self.own = range(team.rank, count, team.size)
-        self.batch = EnvBatch(settings.id, with_classifier(settings), self.own, parallel=settings.parallel)
+        self.batch = EnvBatch(settings.id, env_arguments(settings), self.own, parallel=settings.parallel)
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, tuple[View, Any]]:
         """Each first view, with the environment's snapshot."""

@@ -117,11 +117,11 @@ class Loop:
             evaluation.play(player, VALIDATION_SEEDS, settings.episodes, self.config.seed)
         )
         # A mean over other levels is no measure for this one.
-        comparable = self.best and self.best.get("episodes", settings.episodes) == settings.episodes
-        if not (self.best and comparable) or found["return"] >= self.best["return"]:
-            self.best = {"update": self.update} | {
-                key: found[key] for key in ("return", "success", "episodes")
-            }
+        if self.best and self.best.get("episodes", settings.episodes) != settings.episodes:
+            self.best = None
+        if self.best is None or found["return"] >= self.best["return"]:
+            figures = {key: found[key] for key in ("return", "success", "episodes")}
+            self.best = {"update": self.update, **figures}
         return {"eval_return": found["return"], "eval_success": found["success"]}
 
     def _record(self, metrics: Metrics, batch: Batch) -> None:

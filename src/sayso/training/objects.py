@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+from enum import Enum
 from typing import Any
 
 from sayso.errors import UsageError
@@ -38,6 +39,8 @@ def _name(value: Any) -> str:
         return _name(value.func) + _arguments(dict(enumerate(value.args)) | value.keywords)
     if isinstance(value, set | frozenset):
         return "{" + ", ".join(sorted(map(_brief, value))) + "}"
+    if isinstance(value, Enum):
+        return f"{_name(type(value))}({value.name})"
     if inspect.ismethod(value) and not isinstance(value.__self__, type):
         return f"{_name(value.__self__)}.{value.__name__}"
     if not hasattr(value, "__qualname__"):

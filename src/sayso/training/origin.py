@@ -47,10 +47,8 @@ def find_origin(
     if folder.exists() or (
         not is_model and any(map(os.path.exists, (folder.path / CONFIG, folder.checkpoints.root)))
     ):
-        config, checkpoint = (
-            folder.config([HERE, *overrides, {"output": folder.path}]),
-            folder.checkpoint(which),
-        )
+        config = folder.config([HERE, *overrides, {"output": folder.path}])
+        checkpoint = folder.checkpoint(which)
         checkpoint.verify(WEIGHTS)
         return Origin(config, checkpoint, which)
     if which != "last":

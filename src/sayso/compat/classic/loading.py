@@ -63,10 +63,8 @@ def translate_all_loading() -> None:
     """Also for a script's own models and pipelines. Only a launcher may do this to its process."""
     from transformers import pipelines
 
-    from_pretrained, for_pipeline = (
-        transformers.PreTrainedModel.from_pretrained.__func__,
-        pipelines.load_model,
-    )
+    from_pretrained = transformers.PreTrainedModel.from_pretrained.__func__
+    for_pipeline = pipelines.load_model
 
     @functools.wraps(from_pretrained)
     def as_before(cls: type, *arguments: Any, **options: Any) -> Any:

@@ -72,7 +72,7 @@ def _launch(config: Any, folder: Path, flags: list[str]) -> None:
     from hydra.core.hydra_config import HydraConfig
 
     hydra = HydraConfig.get()
-    os.chdir(hydra.runtime.cwd)
+    os.chdir(hydra.runtime.cwd)  # the rules of 1.1 have moved to the output folder
     settings = read_settings(config.get("lamorel_args"))
     settings.apply_log_level()
     script = _script(config, Path(hydra.runtime.cwd))
