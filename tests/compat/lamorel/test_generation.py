@@ -65,6 +65,14 @@ def test_a_generation_config_keeps_the_models_end_tokens():
     assert all(sample["tokens"][-1] in ends and np.isfinite(sample["text_logprob"]) for sample in samples)
 
 
+def test_an_option_of_none_switches_the_models_end_token_off():
+    model = tiny.gpt2(TOK)
+    model.generation_config.eos_token_id = list(range(len(TOK)))
+    options = {"max_new_tokens": 4, "eos_token_id": None}
+    ((written,),) = generate(wrap(model, TOK), ["go"], True, None, options)
+    assert written["tokens"].tolist() == plain(model, "go", **options)[1][0].tolist()
+
+
 @kinds
 def test_beams(build):
     model, options = build(TOK), {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 3}

@@ -38,8 +38,8 @@ def generate(
     policy = wrapper.policy
     prompts = [policy.codec.encode(ids, room=1)[0] for ids in wrapper.context_ids(contexts)]
     configs = [policy.model.generation_config, options.get("generation_config")]
-    layers = [*(config.to_diff_dict() for config in configs if config), options]
-    settings = {key: value for layer in layers for key, value in layer.items() if value is not None}
+    defaults = {key: value for each in configs if each for key, value in each.to_diff_dict().items()}
+    settings = {key: value for key, value in (defaults | options).items() if value is not None}
     writer = _Writer(wrapper, options, settings)
     results: list[list[dict[str, Any]]] = [[] for _ in prompts]
     for indices in writer.batches(prompts):
