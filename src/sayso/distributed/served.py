@@ -109,16 +109,13 @@ class Server:
                 raise UsageError(f"The model has no weight {name!r} of shape {list(weight.shape)}.")
         others = (lm for key, lm in self._objects.items() if key != held and isinstance(lm, LanguageModel))
         shared = {local_part(weight).data_ptr() for lm in others for weight in lm.parameters()} - {0}
-        moved = [
-            name
-            for name, weight in weights.items()
-            if any(self.team.gather(local_part(own[name]).data_ptr() in shared))
-            and not torch.equal(full_tensor(own[name]).cpu(), weight.to("cpu", own[name].dtype))
-        ]
-        if moved:
-            raise UsageError(
-                f"A reference shares the frozen weight {moved[0]!r}. Load weights before making it."
-            )
+        here = {name for name in weights if local_part(own[name]).data_ptr() in shared}
+        anywhere = set().union(*self.team.gather(here))  # a worker's shard may be empty
+        for name in filter(anywhere.__contains__, weights):
+            if not torch.equal(full_tensor(own[name]).cpu(), weights[name].to("cpu", own[name].dtype)):
+                raise UsageError(
+                    f"A reference shares the frozen weight {name!r}. Load weights before making it."
+                )
         for name, weight in weights.items():
             copy_into(own[name], weight)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from sayso.errors import SaysoError, UsageError
-from sayso.training.config import ModelConfig
+from sayso.training.config import Config
 from sayso.training.origin import POLICY_FILE, POLICY_FORMAT, Origin, find_origin
-from sayso.training.run_folder import RunFolder
+from sayso.training.run_folder import RunFolder, starting_run
 from sayso.training.settings import plain
 
 
@@ -21,11 +21,11 @@ def export(
     checkpoint: str | int = "last",
 ) -> Path:
     """Write the run's model, tokenizer and model card. Adapters are merged, or written alone if `adapter`."""
-    target, model = Path(folder).expanduser().resolve(), RunFolder(run).config().model
+    target, config = Path(folder).expanduser().resolve(), RunFolder(run).config([{"output": run}])
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} is not an empty folder. Choose another, so that nothing is overwritten.")
     if adapter:
-        _check_adapter(run, model)
+        _check_adapter(run, config)
     origin = find_origin(run, [{"model.precision": "float32", "model.device": "cpu"}], checkpoint)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -37,10 +37,10 @@ def export(
     return target
 
 
-def _check_adapter(run: str | os.PathLike[str], model: ModelConfig) -> None:
+def _check_adapter(run: str | os.PathLike[str], config: Config) -> None:
     from sayso.model.sources import adapter_base
 
-    from_run = RunFolder(run).start.exists() or RunFolder(model.name).exists()
+    model, from_run = config.model, starting_run(config) is not None
     if not (model.lora or model.adapter or (not from_run and adapter_base(model.name))):
         raise UsageError(f"{run} trained no adapter. Export the whole model instead.")
     # PEFT would silently put the adapter on other weights than those that it was trained on.

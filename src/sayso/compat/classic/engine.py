@@ -151,10 +151,9 @@ class Engine:
             seeds = (torch.randint(2**62, (len(prompts),)) + self.team.rank).tolist()
         limits = most or [None] * len(prompts)
         jobs = [Job(p, settings.sampling(p, m), s) for p, m, s in zip(prompts, limits, seeds, strict=True)]
-        if settings.foreign and (self.sharded or guide):
-            reason = "ILQL" if guide else "sharded weights"
+        if settings.foreign and self.sharded:
             raise UsageError(
-                f"The generation argument {min(settings.foreign)} is not supported with {reason}. "
+                f"The generation argument {min(settings.foreign)} is not supported with sharded weights. "
                 "If the model's generation config sets it, pass it as None."
             )
         if self.sharded:
