@@ -40,13 +40,13 @@ def test_agents_without_weights_have_runs_too(tmp_path, kind, low, high):
 
 
 def test_drrn_learns(tmp_path):
-    run = sayso.train("drrn", DOORS, NO_MODEL, "optimizer.lr=1e-2", updates=40, output=tmp_path)
+    run = sayso.train("drrn", DOORS, NO_MODEL, "optimizer.lr=5e-3", updates=160, output=tmp_path)
     assert sayso.evaluate(run)["success"] > 0.9
 
 
 def test_the_symbolic_agent_learns(tmp_path):
     cloning = {"env.count": 8, "algorithm.name": "sft", "algorithm.epochs": 1, "optimizer.lr": 1e-3}
-    run = sayso.train("symbolic", GRID, NO_MODEL, cloning, updates=12, output=tmp_path)
+    run = sayso.train("symbolic", GRID, NO_MODEL, cloning, updates=20, output=tmp_path)
     first, *_, last = lines(run)
     assert first["loss"] > 1.6
     assert last["loss"] < 1.2
@@ -67,12 +67,12 @@ class Places:
 def test_an_action_head_learns(tmp_path, request, model):
     settings = {
         "model": {"name": request.getfixturevalue(model), "precision": "float32"},
-        "env": {"id": f"{__name__}:Places", "count": 8},
+        "env": {"id": f"{__name__}:Places", "count": 16},
         "policy.kind": "action_head",
-        "optimizer": {"lr": 3e-3, "head_lr": 3e-3},
-        "algorithm.minibatch": 32,
+        "optimizer": {"lr": 1e-3, "head_lr": 3e-3},
+        "algorithm.minibatch": 64,
     }
-    run = sayso.train("quickstart", settings, updates=15, output=tmp_path)
+    run = sayso.train("quickstart", settings, updates=40, output=tmp_path)
     assert lines(run)[0]["first_ratio_error"] < 1e-4
     assert sayso.evaluate(run)["success"] > 0.9
 

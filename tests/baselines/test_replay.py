@@ -125,9 +125,9 @@ def test_self_imitation_learns_and_resumes_exactly(tmp_path, gpt2_folder):
         "algorithm": {"name": "self_imitation", "minibatch": 16, "epochs": 1},
         "optimizer.lr": 3e-3,
     }
-    for name, updates in [("whole", 20), ("broken", 2), ("broken", 20)]:
+    for name, updates in [("whole", 40), ("broken", 2), ("broken", 40)]:
         sayso.train("quickstart", settings, updates=updates, output=tmp_path / name)
-    whole, broken = (load_file(path) for path in tmp_path.glob("*/checkpoints/*20/weights.safetensors"))
+    whole, broken = (load_file(path) for path in tmp_path.glob("*/checkpoints/*40/weights.safetensors"))
     torch.testing.assert_close(broken, whole, rtol=0, atol=0)
     assert sayso.evaluate(tmp_path / "whole")["success"] > 0.85
 

@@ -1,4 +1,7 @@
-"""Each algorithm learns a tiny task, from a measured low to a measured high."""
+"""Each algorithm learns a tiny task, from a measured low to a measured high.
+
+Another CPU rounds differently, which acts like another seed. So a test must train well past its threshold.
+"""
 
 import json
 from pathlib import Path
@@ -29,7 +32,7 @@ def write_rows(path, rows):
 @pytest.mark.parametrize("name", ["ppo", "grpo", "rloo", "gigpo", "rft", "sft"])
 def test_learns_to_write(name, word_model, tmp_path):
     settings = {"algorithm.name": name, "optimizer.lr": 3e-3, "optimizer.head_lr": 3e-3}
-    low, high = success_before_and_after(tmp_path, word_model, 20, ECHO, settings)
+    low, high = success_before_and_after(tmp_path, word_model, 30, ECHO, settings)
     assert low < 0.3
     assert high > 0.85
 
@@ -39,7 +42,7 @@ def test_learns_to_write(name, word_model, tmp_path):
 )
 def test_learns_to_choose(name, gpt2_folder, tmp_path):
     settings = {"algorithm.name": name, "optimizer.lr": 2e-3, "algorithm.steps": 6, "algorithm.minibatch": 64}
-    low, high = success_before_and_after(tmp_path, gpt2_folder, 20, settings)
+    low, high = success_before_and_after(tmp_path, gpt2_folder, 40, settings)
     assert low < 0.5
     assert high > 0.85
 
@@ -58,10 +61,11 @@ def test_learns_over_several_turns_on_one_path(word_model, tmp_path):
 
 @pytest.mark.parametrize("reward", ["says_good", "pays_each_token"])
 def test_rlhf_with_lora_and_a_python_reward(reward, word_model, tmp_path):
-    arguments = {"prompts": ["say", "one", "two", "one two", "go"], "reward": f"toy_envs:{reward}"}
+    words = ["say", "one", "two", "go", "red", "blue"]  # held-out prompts must resemble those that train
+    arguments = {"prompts": [f"{a} {b}" for a in words for b in words], "reward": f"toy_envs:{reward}"}
     settings = {"env.id": "sayso/Prompts-v0", "env.kwargs": arguments, "algorithm.kl": 0.01}
     lora = {"model.lora.rank": 4, "optimizer.lr": 1e-2, "policy.temperature": 0.2}
-    low, high = success_before_and_after(tmp_path, word_model, 10, settings, lora)
+    low, high = success_before_and_after(tmp_path, word_model, 15, settings, lora, "algorithm.cut_reply=end")
     assert low < 0.4
     assert high > 0.85
     assert sayso.evaluate(tmp_path, episodes=50)["kl"] > 0.5

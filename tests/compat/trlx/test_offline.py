@@ -65,10 +65,7 @@ def test_rft_learns_and_samples_once_every_round(configure, logged, folders):
 
     def reward_fn(samples, prompts, outputs, **extra):
         sizes.append((len(samples), *extra))
-        return [
-            float(output.startswith("a")) + (prompt == "c")
-            for prompt, output in zip(prompts, outputs, strict=True)
-        ]
+        return [float(output.startswith("a")) for output in outputs]
 
     settings = {
         "method__n_improve_steps": 5,
