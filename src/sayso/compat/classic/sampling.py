@@ -71,14 +71,18 @@ class Guide:
         return Guide(adjust if self.forbidden is not None and previous < len(self.forbidden) else self.adjust)
 
 
+def configured(*configs: GenerationConfig | None) -> dict[str, Any]:
+    """The arguments that these generation configs set. A later config wins."""
+    return {name: value for each in configs if each for name, value in each.to_diff_dict().items()}
+
+
 class Settings:
     """One call's arguments, over the model's generation config, over transformers' defaults."""
 
     def __init__(self, lm: Any, options: Mapping[str, Any], inherit: bool = True) -> None:
         options = dict(options)
         config = options.pop("generation_config", None)
-        configs = [lm.model.generation_config if inherit else None, config]
-        given = {name: value for each in configs if each for name, value in each.to_diff_dict().items()}
+        given = configured(lm.model.generation_config if inherit else None, config)
         given.pop("decoder_start_token_id", None)
         self.lm = lm
         self.given = {**given, **options}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sayso.compat.classic.sampling import configured
 from sayso.compat.lamorel.calls import Text
 from sayso.compat.lamorel.passes import Calls
 from sayso.compat.lamorel.rows import Padded, tensors
@@ -37,8 +38,7 @@ def generate(
         return []
     policy = wrapper.policy
     prompts = [policy.codec.encode(ids, room=1)[0] for ids in wrapper.context_ids(contexts)]
-    configs = [policy.model.generation_config, options.get("generation_config")]
-    defaults = {key: value for each in configs if each for key, value in each.to_diff_dict().items()}
+    defaults = configured(policy.model.generation_config, options.get("generation_config"))
     settings = {key: value for key, value in (defaults | options).items() if value is not None}
     writer = _Writer(wrapper, options, settings)
     results: list[list[dict[str, Any]]] = [[] for _ in prompts]
