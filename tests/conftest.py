@@ -49,3 +49,30 @@ def t5_folder(tmp_path_factory):
 def no_report(monkeypatch):
     """Drawing the curves takes longer than a tiny run."""
     monkeypatch.setattr("sayso.training.jobs.write_report", lambda runs: None)
+
+
+@pytest.fixture(scope="session")
+def word_model(tmp_path_factory):
+    import tiny
+    from toy_envs import WORDS
+
+    tok = tiny.word_tokenizer(WORDS)
+    return tiny.save(tmp_path_factory.mktemp("words"), tiny.gpt2(tok), tok)
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    import tiny
+
+    tok = tiny.tokenizer(chat=True)
+    return tiny.save(tmp_path_factory.mktemp("chat"), tiny.gpt2(tok), tok)
+
+
+@pytest.fixture(scope="session")
+def played(gpt2_folder, tmp_path_factory):
+    """A run whose episodes, with chosen and written steps, serve as data."""
+    import runs
+
+    return runs.train(
+        tmp_path_factory.mktemp("played"), gpt2_folder, {"env.id": "toy_envs:Mixed", "updates": 3}
+    )

@@ -57,7 +57,7 @@ for setting in ("sed=1", "env.id=BabyAI-Nowhere-v0"):
 
 
 def test_train_and_eval_on_an_environment_in_the_working_directory(gpt2_folder, tmp_path):
-    (tmp_path / "mine.py").write_text((Path(__file__).parent / "toy_envs.py").read_text())
+    (tmp_path / "mine.py").write_text((Path(__file__).parent / "support" / "toy_envs.py").read_text())
     settings = [
         f"model.name={gpt2_folder}",
         "env.id=mine:Corridor",

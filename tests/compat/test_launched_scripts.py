@@ -82,7 +82,7 @@ def sharded(tmp_path_factory):
     (folder / "zero3.yaml").write_text(yaml.safe_dump(ZERO3))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        patch.setenv("PYTHONPATH", str(HERE.parent), prepend=":")
+        patch.setenv("PYTHONPATH", str(HERE.parent / "support"), prepend=":")
         assert launch_script(HERE / "scripts" / "sharded.py", config_file="zero3.yaml", run_as="trlx") == 0
     return folder, config
 

@@ -100,7 +100,7 @@ def test_a_checkpoint_resumes_on_another_number_of_workers(trained):
 @pytest.fixture
 def command(tmp_path, gpt2_folder, monkeypatch):
     monkeypatch.setenv("FAULTS", str(tmp_path))
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support"), prepend=os.pathsep)
     settings = {**FAULTY, "model.name": gpt2_folder, "output": tmp_path / "run"}
     return ["-m", "sayso", "train", "quickstart", *(f"{key}={value}" for key, value in settings.items())]
 

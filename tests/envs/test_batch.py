@@ -96,7 +96,9 @@ batch = EnvBatch("scripted_envs:Counter", {{"folder": {str(tmp_path)!r}}}, [0], 
 batch.reset({{0: 0}})
 batch.step({{0: "hang"}})
 """
-    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[1]) as parent:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[1] / "support"
+    ) as parent:
         try:
             wait_until((tmp_path / "hanging").exists)
             [child] = recorded_pids(tmp_path)

@@ -150,7 +150,7 @@ def main(names):
     order = ["`tree`", "`shared_encoder`", "`rows`", "Refused", "Differs", "Not checked"]
     rows = [f"| {key} | {len(groups[key])} | {', '.join(groups[key])} |" for key in order if groups[key]]
     head = f"| Layout | Count | Families in transformers {transformers.__version__} |\n| --- | --- | --- |"
-    page = Path(__file__).parents[1] / "docs" / "models.md"
+    page = Path(__file__).parents[2] / "docs" / "models.md"
     table = "\n".join([head, *rows, ""])
     page.write_text(re.sub(r"\| Layout \| Count .*\n(\|.*\n)*", table, page.read_text()))
 
