@@ -21,8 +21,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sayso.model import kernels, load
-from sayso.model.tree import Tree
+from sayso.model import load
+from sayso.model.packing import kernels
+from sayso.model.packing.tree import Tree
 
 DATA = json.loads(Path(__file__).with_name("glam_prompts.json").read_text())
 PROMPTS, ACTIONS = DATA["prompts"], DATA["actions"]
@@ -151,7 +152,7 @@ def score(rounds):
 
 def needed_operations(lm, contexts):
     """Multiplications and additions in GPT-2's matrices, if each distinct token is computed once."""
-    batch = lm.codec.encode_batch(contexts, ACTIONS)
+    batch = lm.token_rules.encode_batch(contexts, ACTIONS)
     tree = Tree([lm.network.line(context, action[:-1]) for context, own in batch for action in own])
     width, layers = lm.hidden_size, lm.model.config.n_layer
     # The last layer needs only keys and values of a token that is not read.

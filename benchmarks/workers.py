@@ -29,18 +29,18 @@ def seconds_an_update(model: str, updates: int, settings: dict) -> float:
 
 def held_after_an_update(model: str) -> list[tuple[int, int]]:
     """For each worker, the bytes behind its weights and Adam's state, and its resident memory."""
-    from sayso.distributed.spread import load_spread
-    from sayso.distributed.state import local_part
-    from sayso.distributed.team import join
+    from sayso.distributed.group import join
+    from sayso.distributed.parallel import load_parallel
+    from sayso.distributed.tensors import local_part
 
-    with join() as team:
-        lm, _ = load_spread(team, model, shard=True, precision="float32", device="cpu")
+    with join() as group:
+        lm, _ = load_parallel(group, model, shard=True, precision="float32", device="cpu")
         optimizer = lm.optimizer(lr=1e-5)
         contexts = [f"You see a red ball {steps} steps ahead." for steps in range(4)]
         lm.update(contexts, ["go forward"], lambda out, rows: (-sum(out.scores).sum(), len(rows)), optimizer)
         tensors = [*lm.parameters(), *(t for state in optimizer.state.values() for t in state.values())]
         storages = {s.data_ptr(): s.nbytes() for s in (local_part(t).untyped_storage() for t in tensors)}
-        return team.gather((sum(storages.values()), psutil.Process().memory_info().rss))
+        return group.gather((sum(storages.values()), psutil.Process().memory_info().rss))
 
 
 def main() -> None:

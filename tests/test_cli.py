@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import runs
-from effort import exhaustive
 
 from sayso.cli import main
 
@@ -80,7 +79,7 @@ def test_train_and_eval_on_an_environment_in_the_working_directory(gpt2_folder, 
     assert found["success_interval"] == pytest.approx([0.5655, 1], abs=1e-4)  # Wilson's, for 5 of 5
 
 
-@pytest.mark.parametrize("recipe", ["quickstart", "sentiment", pytest.param("guess", marks=exhaustive)])
+@pytest.mark.parametrize("recipe", ["quickstart", "sentiment", pytest.param("guess", marks=pytest.mark.slow)])
 @pytest.mark.usefixtures("no_report")
 def test_a_recipe_trains_its_real_model(recipe, tmp_path):
     import sayso as library

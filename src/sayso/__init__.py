@@ -9,17 +9,17 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that environments and the command's checks start without torch.
 _HOMES = {
-    "load": "sayso.training.trained",
+    "load": "sayso.commands.load",
     "Loss": "sayso.model",
     "ValueHead": "sayso.model",
     "pool": "sayso.distributed.pool",
-    "train": "sayso.training.api",
-    "evaluate": "sayso.training.api",
-    "export": "sayso.training.export",
-    "load_agent": "sayso.training.trained",
-    "Algorithm": "sayso.training.methods",
+    "train": "sayso.commands.api",
+    "evaluate": "sayso.commands.api",
+    "export": "sayso.commands.export",
+    "load_agent": "sayso.commands.load",
+    "Algorithm": "sayso.algorithms.base",
 }
-_PACKAGES = ("algorithms", "envs")
+_PACKAGES = ("envs",)
 
 __all__ = ["SaysoError", "UsageError", *_HOMES]
 

@@ -72,7 +72,7 @@ def play(
     manual: Annotated[bool, typer.Option("--manual", help="Start with you in control.")] = False,
 ) -> None:
     """Watch an agent play, and take over with Enter."""
-    from sayso.training.play import play
+    from sayso.commands.play import play
 
     play(
         run,
@@ -110,12 +110,12 @@ def generalise(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")] = False,
 ) -> None:
     """Measure a BabyAI agent on GLAM's generalisation tests."""
-    from sayso.training import generalisation
+    from sayso.commands import generalise
 
     with _output_to_stderr():
-        found = generalisation.measure(run, overrides or [], test or [], episodes, greedy, checkpoint)
+        found = generalise.measure(run, overrides or [], test or [], episodes, greedy, checkpoint)
     if _speaks():
-        print(json.dumps(found) if as_json else generalisation.table(found))
+        print(json.dumps(found) if as_json else generalise.table(found))
 
 
 @app.command()
@@ -146,7 +146,7 @@ def launch(
     ] = None,
 ) -> None:
     """Run a script in one process or several."""
-    from sayso.distributed.script import launch_script
+    from sayso.compat.launch.script import launch_script
 
     raise typer.Exit(
         launch_script(script, arguments or [], config_file=config_file, run_as=run_as, workers=workers)
@@ -156,7 +156,7 @@ def launch(
 @app.command()
 def doctor() -> None:
     """Print versions, devices and precision, and try an exchange between two processes."""
-    from sayso.distributed.doctor import diagnose
+    from sayso.commands.doctor import diagnose
 
     for label, text in diagnose():
         print(f"{label:<14}{text}")
@@ -176,9 +176,9 @@ def main() -> None:
 
 def _speaks() -> bool:
     """Under torchrun or srun every worker runs the command, and one gives its result."""
-    from sayso.distributed.place import find_place, launched
+    from sayso.distributed.ranks import find_rank_info, launched
 
-    return not launched() or find_place().rank == 0
+    return not launched() or find_rank_info().rank == 0
 
 
 def _describe(found: dict[str, Any]) -> str:

@@ -6,17 +6,17 @@ import torch
 from safetensors.torch import load_file
 
 import sayso
-from sayso.distributed.team import Team
+from sayso.algorithms.base import BUILT_IN, Moves
+from sayso.algorithms.self_imitation import Successes, wasted, without_loops
+from sayso.baselines.simple import RandomAgent
+from sayso.config.loading import load_config
+from sayso.distributed.group import Group
 from sayso.envs.contract import View
-from sayso.training.baselines import RandomAgent
-from sayso.training.building import build_agent, build_stages
-from sayso.training.environments import Environments
-from sayso.training.episodes import Decision, Step
-from sayso.training.methods import BUILT_IN, Moves
-from sayso.training.optimiser import Optimiser
-from sayso.training.replay import Successes, wasted, without_loops
-from sayso.training.rollouts import Player
-from sayso.training.settings import load_config
+from sayso.rollouts.environments import Environments
+from sayso.rollouts.runner import RolloutRunner
+from sayso.training.build import build_agent, build_stages
+from sayso.training.optimizer import ScheduledOptimizer
+from sayso.types import Decision, Step
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -42,7 +42,7 @@ def chain(**settings):
     env = {"id": f"{__name__}:Chain", "count": 2, "kwargs": settings.pop("kwargs", {})}
     prompt = {"template": "raw", "history": 1}
     config = load_config("drrn", [{"env": env, "prompt": prompt, "algorithm": {"steps": 3, **settings}}])
-    return config, closing(Environments(config.env, 2, Team.alone()))
+    return config, closing(Environments(config.env, 2, Group.alone()))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_wasted_choices_are_avoided_and_the_others_imitated():
 def drawn(updates=1, **settings):
     config, opened = chain(**settings)
     with opened as envs:
-        source = Successes(Player(RandomAgent(), envs), config)
+        source = Successes(RolloutRunner(RandomAgent(), envs), config)
         return source, [source.collect(update) for update in range(updates)][-1]
 
 
@@ -101,9 +101,9 @@ def test_late_steps_are_drawn_more_often():
 )
 def test_drrn_regresses_on_the_one_step_target(cut, time_limit, bootstraps):
     config, opened = chain(kwargs={"cut": cut}, time_limit=time_limit)
-    agent = build_agent(config, Team.alone(), reference=False)
+    agent = build_agent(config, Group.alone(), reference=False)
     with opened as envs:
-        (stage,) = build_stages(config, agent, envs, Optimiser(agent.parameters(), config.optimizer))
+        (stage,) = build_stages(config, agent, envs, ScheduledOptimizer(agent.parameters(), config.optimizer))
         (episode, _) = stage.source.collect(0).ended
     transitions = [stage.source.recall(memory) for memory in stage.source.remember(episode)]
 

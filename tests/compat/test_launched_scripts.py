@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from sayso.compat import trlx
+from sayso.compat.launch.script import launch_script
 from sayso.compat.trlx.data.default_configs import default_ppo_config
-from sayso.distributed.script import launch_script
 
 HERE = Path(__file__).parent
 ZERO3 = {

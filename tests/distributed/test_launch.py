@@ -9,31 +9,30 @@ import time
 
 import psutil
 import pytest
-from effort import exhaustive
 from processes import alive, recorded_pids, wait_until
 
 from sayso import SaysoError, UsageError
-from sayso.distributed import crew
+from sayso.distributed import workers
+from sayso.distributed.group import join, launched
 from sayso.distributed.launch import WorkerError, run_script, run_workers
-from sayso.distributed.team import join, launched
 
 
 def misbehave(job):
     """Worker 1 does its deed while worker 0 waits for it. Each has a child, as an environment might."""
     folder, deed, timeout = job
-    with join(60) as team:
+    with join(60) as group:
         child = subprocess.Popen(["sleep", "600"])
         for pid in (os.getpid(), child.pid):
             (folder / f"{pid}.pid").touch()
-        team.gather(None)
+        group.gather(None)
         if timeout:
             import torch.distributed as dist
 
-            dist.distributed_c10d._set_pg_timeout(timeout, team.group)
-        if team.rank == 1:
+            dist.distributed_c10d._set_pg_timeout(timeout, group.cpu_group)
+        if group.rank == 1:
             (folder / "when").write_text(str(time.time()))
             deed()
-        return team.gather(team.rank)
+        return group.gather(group.rank)
 
 
 def failure_of(folder, deed, timeout=None):
@@ -51,11 +50,11 @@ def test_workers_meet_on_loopback_and_share_the_cores(monkeypatch, capfd):
     def meet(word):
         import torch
 
-        with join(60) as team, join() as again:
+        with join(60) as group, join() as again:
             family = [psutil.Process(), psutil.Process().parent()]
             listening = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
-            own = (team.rank, team.leads, launched(), again is team, torch.get_num_threads())
-            return team.gather(own), team.gather(team.broadcast(f"{word} {team.rank}")), listening
+            own = (group.rank, group.is_main, launched(), again is group, torch.get_num_threads())
+            return group.gather(own), group.gather(group.broadcast(f"{word} {group.rank}")), listening
 
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr("torch.get_num_threads", lambda: 3)
@@ -91,9 +90,9 @@ def test_a_kill_is_named(tmp_path):
     assert str(error).startswith("Worker 1 was killed by SIGKILL.")
 
 
-@exhaustive
+@pytest.mark.slow
 def test_a_stopped_worker_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(crew, "FROZEN", 1)
+    monkeypatch.setattr(workers, "FROZEN", 1)
     assert "Worker 1 stalled" in str(failure_of(tmp_path, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
 
 

@@ -11,7 +11,6 @@ import psutil
 import pytest
 import runs
 import torch
-from effort import EXHAUSTIVE, exhaustive
 from processes import alive, wait_until
 
 from sayso.distributed.launch import run_workers
@@ -27,26 +26,18 @@ KINDS = {
     **{name: {**MIXED, "algorithm.name": name} for name in ("grpo", "rloo", "gigpo", "rft")},
     **{name: {**WRITTEN, "algorithm.name": name, "algorithm.kl": 0} for name in ("sft", "ilql")},
 }
-EVERY_CASE = [
+CASES = [
     *((2, kind, shard) for kind in ("chosen", "written") for shard in (False, True)),
     *((3, kind, shard) for kind in ("chosen", "written", "few") for shard in (False, True)),
     *((2, kind, kind == "ilql") for kind in ("grpo", "rloo", "gigpo", "rft", "sft", "ilql")),
 ]
-MAIN_CASES = [
-    (2, "chosen", True),
-    (2, "written", False),
-    (2, "grpo", False),
-    (3, "chosen", False),
-    (3, "few", True),
-]
-CASES = EVERY_CASE if EXHAUSTIVE else MAIN_CASES
 FAULTY = {**runs.SMALL, **THREE_UPDATES, **MIXED, "env.id": "faulty_envs:Faulty", "checkpoint.every": 1}
 
 
 def train_all(jobs):
     """In a launched process, `train` joins the other workers, so one set of them serves many runs."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sayso.training.jobs.write_report", lambda runs: None)
+        patch.setattr("sayso.commands.jobs.write_report", lambda runs: None)
         return [runs.train(output, model, THREE_UPDATES, *settings) for output, model, *settings in jobs]
 
 
@@ -136,7 +127,7 @@ def machines():
             subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
-@exhaustive
+@pytest.mark.slow
 def test_two_machines_name_a_cut_link_and_then_resume(trained, machines, command, tmp_path):
     timeout, started = 15, []
 

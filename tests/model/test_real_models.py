@@ -1,7 +1,6 @@
 import oracle
 import pytest
 import torch
-from effort import exhaustive
 
 from sayso.model import load
 
@@ -28,7 +27,7 @@ def test_scores_and_gradients_are_exact(name, layout):
 
 
 @torch.no_grad()
-@exhaustive
+@pytest.mark.slow
 def test_a_chat_model_answers_and_ends_its_turn():
     lm = load("HuggingFaceTB/SmolLM2-135M-Instruct", precision="float32", device="cpu")
     question = [{"role": "user", "content": "What is the capital of France?"}]

@@ -10,10 +10,10 @@ import pytest
 from written_runs import episode, step, updates, viewed, write_run
 
 from sayso import UsageError
+from sayso.config.loading import INCIDENTAL
 from sayso.report import write_report
 from sayso.report.curves import curve
 from sayso.report.runs import SAME_EXPERIMENT, experiments, read_run
-from sayso.training.settings import INCIDENTAL
 
 
 def words(page, section):

@@ -13,9 +13,9 @@ from omegaconf import OmegaConf
 from lamorel import BaseModuleFunction
 from sayso.compat.lamorel.settings import ModelV2, ModelV3
 from sayso.compat.lamorel.wrapper import Wrapper
-from sayso.distributed.place import LOOPBACK, Place
-from sayso.distributed.watch import serve_store
-from sayso.distributed.wire import pack
+from sayso.distributed.pickling import pack
+from sayso.distributed.ranks import LOOPBACK, RankInfo
+from sayso.distributed.watchdog import serve_store
 
 # Id 0 is "!", and trailing spaces belong to the context.
 CONTEXTS = ["Goal: open the red door Action: ", "go", "You see a ball!", "Goal: open the red door Action: "]
@@ -85,7 +85,7 @@ def in_processes(function, count):
     try:
         for rank in range(count):
             ours, theirs = context.Pipe(duplex=False)
-            variables = Place(rank, count, rank, count, LOOPBACK, store.port).variables()
+            variables = RankInfo(rank, count, rank, count, LOOPBACK, store.port).variables()
             processes.append(context.Process(target=_run, args=(pack(function), variables, theirs)))
             processes[-1].start()
             theirs.close()

@@ -9,7 +9,7 @@ import runs
 import tiny
 
 import sayso
-from sayso.training.classifier import Classifier
+from sayso.envs.reward_model import Classifier
 
 # Chosen and written steps, ends and cuts, a critic and a reference: most settings then matter.
 MIXED = {"env.id": "toy_envs:Mixed", "env.count": 2, "algorithm.steps": 5, "algorithm.kl": 0.1}

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from sayso.distributed.balance import CacheAffinity, divide
+from sayso.distributed.pickling import pack_result
 from sayso.distributed.replica import Replica
-from sayso.distributed.shares import Homes, divide
-from sayso.distributed.wire import pack_result
 from sayso.model import Generation, LanguageModel, Output
-from sayso.model.records import Candidates, Encoded, LossFunction, Text
 from sayso.model.sampling import Seed
+from sayso.model.types import Candidates, Encoded, LossFunction, Text
 
 # Set while a worker is at its own share. A loss that calls a model then asks for its own rows alone.
 _APART = ContextVar("apart", default=False)
@@ -24,12 +24,12 @@ _APART = ContextVar("apart", default=False)
 class Dividing(Replica):
     """Each call checks the whole batch first, so that bad input is refused by all workers alike."""
 
-    _homes: Homes | None = None
+    _homes: CacheAffinity | None = None
 
     @contextmanager
     def frozen(self) -> Iterator[LanguageModel]:
         outer = self._homes
-        self._homes = outer or Homes(continues=self.layout == "tree")
+        self._homes = outer or CacheAffinity(continues=self.layout == "tree")
         try:
             with super().frozen():
                 yield self
@@ -42,10 +42,10 @@ class Dividing(Replica):
         """With gradients nothing is divided, since a graph cannot be sent. `backward` divides."""
         if torch.is_grad_enabled() or _APART.get() or not len(contexts):
             return super().forward(contexts, candidates, add_eos=add_eos, **options)
-        batch = self.codec.encode_batch(contexts, candidates, add_eos)
+        batch = self.token_rules.encode_batch(contexts, candidates, add_eos)
         shares = self._divide(batch)
         with _apart():
-            own = super().forward(*_columns(batch, shares[self.team.rank]), **options)
+            own = super().forward(*_columns(batch, shares[self.group.rank]), **options)
         outputs = self._gather(own)
         whole = Output.join([outputs[worker].select(row) for worker, row in _in_order(shares)])
         if self.device.type == "cpu":
@@ -66,10 +66,10 @@ class Dividing(Replica):
             return super().generate(contexts, max_new_tokens, n, temperature, seed, *args, **options)
         seeds = self.seeds(contexts, seed, max_new_tokens)
         if seed is None:  # drawn from each worker's own generator
-            seeds = self.team.broadcast(seeds)
+            seeds = self.group.broadcast(seeds)
         prompts = [(prompt, ()) for prompt in self._prompts(contexts, max_new_tokens)]
         shares = self._divide(prompts, each=max(n * max_new_tokens, 1))
-        share = shares[self.team.rank]
+        share = shares[self.group.rank]
         own_contexts, own_seeds = [contexts[i] for i in share], [seeds[i] for i in share]
         with _apart():
             own = super().generate(own_contexts, max_new_tokens, n, temperature, own_seeds, *args, **options)
@@ -85,8 +85,8 @@ class Dividing(Replica):
         add_eos: bool = False,
         **options: Any,
     ) -> dict[str, float]:
-        batch = self.codec.encode_batch(contexts, candidates, add_eos)
-        share = divide(batch, self.team.size, self.token_cost)[self.team.rank]
+        batch = self.token_rules.encode_batch(contexts, candidates, add_eos)
+        share = divide(batch, self.group.size, self.token_cost)[self.group.rank]
 
         def loss_of_share(out: Output, rows: list[int]) -> Any:
             return loss(out, [share[row] for row in rows])
@@ -95,10 +95,10 @@ class Dividing(Replica):
             return super()._backward(*_columns(batch, share), loss_of_share, *args, **options)
 
     def _divide(self, batch: Sequence[Encoded], each: int = 0) -> list[list[int]]:
-        return divide(batch, self.team.size, self.token_cost, each, self._homes)
+        return divide(batch, self.group.size, self.token_cost, each, self._homes)
 
     def _gather(self, result: Any) -> list[Any]:
-        return [pickle.loads(packed) for packed in self.team.gather(pack_result(result))]
+        return [pickle.loads(packed) for packed in self.group.gather(pack_result(result))]
 
 
 @contextmanager

@@ -1,91 +1,127 @@
-"""Forming and leaving the process group."""
+"""The workers of one run, as each of them sees the rest."""
 
-import functools
-import itertools
-import logging
-import os
-import socket
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-import torch.distributed as dist
+from sayso.distributed.failure import broke_exchange
+from sayso.distributed.ranks import RankInfo, find_rank_info, launched
+from sayso.errors import UsageError
 
-from sayso.distributed.failure import Failure, LostWorker, broke_exchange
-from sayso.distributed.place import Place, network_variables
-from sayso.distributed.watch import NOTICE, Watch, serve_store
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
-log = logging.getLogger("sayso")
-_meetings = itertools.count()
+    from sayso.distributed.watchdog import Watchdog
+
+__all__ = ["TIMEOUT", "Group", "join", "launched"]
+
+T = TypeVar("T")
+Devices = str | int | list[Any]
+TIMEOUT = 600.0
+_joined: list["Group"] = []
+
+
+class Group:
+    """Every worker must make the same calls in the same order."""
+
+    def __init__(self, place: RankInfo, cpu_group: "ProcessGroup | None", watch: "Watchdog | None") -> None:
+        self.rank, self.size, self.is_main = place.rank, place.size, place.rank == 0
+        self.place = place
+        self.cpu_group = cpu_group  # gloo, for objects and CPU tensors
+        self.gpu_group: ProcessGroup | None = None  # the default group, unless the team is a part of it
+        self._watch = watch
+
+    @classmethod
+    def alone(cls) -> "Group":
+        return cls(RankInfo(), None, None)
+
+    def gather(self, obj: T) -> list[T]:
+        """Every worker's object, by rank, on every worker."""
+        if self.size == 1:
+            return [obj]
+        import torch.distributed as dist
+
+        gathered: list[Any] = [None] * self.size
+        with self.exchange():
+            dist.all_gather_object(gathered, obj, self.cpu_group)
+        return gathered
+
+    def broadcast(self, obj: T, source: int = 0) -> T:
+        """The object of worker `source`, on every worker."""
+        if self.size == 1:
+            return obj
+        import torch.distributed as dist
+
+        box = [obj]
+        with self.exchange():
+            dist.broadcast_object_list(box, group=self.cpu_group, group_src=source)
+        return obj if self.rank == source else box[0]
+
+    @contextmanager
+    def exchange(self) -> Iterator[None]:
+        """Surrounds collective calls, so that a wait or a break in them names the worker at fault."""
+        if self._watch:
+            self._watch.advance()
+        try:
+            yield
+        except RuntimeError as error:
+            if self._watch and broke_exchange(error):
+                raise self._watch.explain(error) from None
+            raise
+
+    def devices(self, requested: Devices = "auto") -> Devices:
+        """This worker's part of a machine's devices, for `load(device=...)`.
+
+        "auto" and "cuda" give each worker one GPU. A list is divided among the machine's workers in
+        equal blocks, and a worker with several splits its model over them.
+        """
+        if self.size == 1 or str(requested) == "cpu":
+            return requested
+        import torch
+
+        workers = self.place.local_size
+        if str(requested) in ("auto", "cuda", "gpu"):
+            found = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+            if not found and requested == "auto":
+                return "cpu"
+            if len(found) < workers:
+                raise UsageError(
+                    f"{workers} workers on this machine need a GPU each, but it has {len(found)} "
+                    f"({', '.join(found) or 'none'}). Lower `workers`, or set the device to cpu."
+                )
+            listed = found[:workers]
+        else:
+            from sayso.model.devices import resolve
+
+            names = requested if isinstance(requested, list | tuple) else [requested]
+            listed = [str(resolve(name)[0]) for name in names]
+        each, spare = divmod(len(listed), workers)
+        if spare or not each:
+            raise UsageError(
+                f"The devices {listed} do not divide among this machine's {workers} workers. "
+                "List the same number for each, or change `workers`."
+            )
+        own = listed[self.place.local_rank * each :][:each]
+        if own[0].startswith("cuda:") and torch.cuda.is_available():
+            torch.cuda.set_device(own[0])  # NCCL works on the current device
+        return own[0] if each == 1 else own
 
 
 @contextmanager
-def watched_group(place: Place, timeout: float) -> Iterator[tuple[dist.ProcessGroup, Watch]]:
-    """Joins the default group, or uses the one that a script has made. Gives a group for CPU tensors."""
-    os.environ.update(network_variables(place.host))
-    owned, limit = not dist.is_initialized(), timedelta(seconds=timeout)
-    store: Any = open_store(place, timeout) if owned else dist.distributed_c10d._get_default_store()
-    # torchrun keeps one store over restarts, and a script may train twice.
-    prefix = f"sayso/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
-    watch = Watch(place, dist.PrefixStore(f"{prefix}/watch", store.clone()), timeout)
-    try:
-        watch.await_everyone()
-        if owned:
-            meeting = dist.PrefixStore(prefix, store)
-            dist.init_process_group(
-                backend(), store=meeting, rank=place.rank, world_size=place.size, timeout=limit
-            )
-        group = dist.new_group(backend="gloo", timeout=limit)
-        yield group, watch
-        if not dist.is_initialized():  # a script has ended the group, as accelerate's end_training does
-            return
-        watch.advance()
-        dist.barrier(group)
-        watch.stop()
-        dist.barrier(group)  # the store may go only when nobody reads it
-    except BaseException as error:
-        if broke_exchange(error):
-            raise watch.explain(error) from None
-        watch.report(Failure.of(error, watch.name))
-        raise
-    finally:
-        watch.stop()
-    # Not after a failure: closing a group waits for its unfinished collectives.
-    dist.destroy_process_group(None if owned else group)
+def join(timeout: float = TIMEOUT) -> Iterator[Group]:
+    """The team that the environment describes, or a team of one. Joining again gives the same team.
 
+    `timeout` is the longest that a worker waits for another, in seconds.
+    """
+    if _joined or not launched():
+        yield _joined[0] if _joined else Group.alone()
+        return
+    from sayso.distributed.rendezvous import watched_group
 
-def backend() -> str:
-    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-
-
-def open_store(place: Place, timeout: float) -> dist.Store:
-    if place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return _kept_store(place.host, place.port)
-    _await_store(place, timeout)
-    return dist.TCPStore(place.host, place.port, timeout=timedelta(seconds=timeout))
-
-
-# Kept for the life of the process, so that a quicker worker's next meeting finds the same store.
-_kept_store = functools.cache(serve_store)
-
-
-def _await_store(place: Place, timeout: float) -> None:
-    """torch would wait too, but deaf to Ctrl-C, and without saying for whom."""
-    where, started, told = f"worker 0 at {place.host}:{place.port}", time.monotonic(), False
-    while True:
+    place = find_rank_info()
+    with watched_group(place, timeout) as (cpu_group, watch):
+        _joined.append(Group(place, cpu_group, watch))
         try:
-            return socket.create_connection((place.host, place.port), min(timeout, 5)).close()
-        except OSError as error:
-            waited = time.monotonic() - started
-            if waited > timeout:
-                advice = "Start the same command on every machine, and check the address"
-                raise LostWorker(
-                    f"No answer from {where} within {timeout:g} s ({error}). {advice}."
-                ) from None
-        if not told and waited > min(NOTICE, timeout / 2):
-            log.warning("Worker %d has waited %.0f s for %s.", place.rank, waited, where)
-            told = True
-        time.sleep(0.2)
+            yield _joined[0]
+        finally:
+            _joined.clear()

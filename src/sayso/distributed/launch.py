@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sayso.distributed.crew import Crew, Meeting
 from sayso.distributed.failure import WorkerError
-from sayso.distributed.team import TIMEOUT
-from sayso.distributed.wire import pack
+from sayso.distributed.group import TIMEOUT
+from sayso.distributed.pickling import pack
 from sayso.distributed.worker import run_as_main, run_with_log
+from sayso.distributed.workers import Rendezvous, WorkerGroup
 
-__all__ = ["Meeting", "WorkerError", "run_script", "run_workers"]
+__all__ = ["Rendezvous", "WorkerError", "run_script", "run_workers"]
 
 log = logging.getLogger("sayso")
 A = TypeVar("A")
@@ -43,7 +43,7 @@ def run_workers(
     job, restarted = pack(partial(run_with_log, log.getEffectiveLevel(), function, argument)), 0
     while True:
         try:
-            with _supervised(Crew(workers)) as crew:
+            with _supervised(WorkerGroup(workers)) as crew:
                 return crew.call(job, path=sys.path, last=True, linger=timeout)[0]
         except WorkerError as error:
             if (restarted := restarted + 1) > restarts:
@@ -56,7 +56,7 @@ def run_script(
     *,
     workers: int,
     variables: Sequence[Mapping[str, str]] = (),
-    meeting: Meeting | None = None,
+    rendezvous: Rendezvous | None = None,
     cwd: str | Path | None = None,
 ) -> None:
     """Runs `python ARGUMENTS` in each of `workers` new processes, and fails as `run_workers` does.
@@ -66,12 +66,12 @@ def run_script(
         variables: more environment variables, one mapping for each of this machine's workers.
         meeting: needed when other machines run further workers.
     """
-    with _supervised(Crew(workers, variables, meeting, cwd)) as crew:
+    with _supervised(WorkerGroup(workers, variables, rendezvous, cwd)) as crew:
         crew.call(pack(partial(run_as_main, list(arguments))), path=None, last=True)
 
 
 @contextmanager
-def _supervised(crew: Crew) -> Iterator[Crew]:
+def _supervised(crew: WorkerGroup) -> Iterator[WorkerGroup]:
     """Leaves no process behind, and treats SIGTERM like Ctrl-C."""
     received = signal.SIGINT
 

@@ -15,15 +15,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from sayso.distributed.crew import Crew
 from sayso.distributed.failure import Failure
-from sayso.distributed.served import Held, serve
-from sayso.distributed.team import TIMEOUT
-from sayso.distributed.wire import pack
+from sayso.distributed.group import TIMEOUT
+from sayso.distributed.pickling import pack
+from sayso.distributed.pool_worker import Held, serve
+from sayso.distributed.workers import WorkerGroup
 from sayso.errors import SaysoError, UsageError
 from sayso.model import Generation, Output, check_source, load
-from sayso.model.records import Candidates, LossFunction, Text
 from sayso.model.sampling import Seed
+from sayso.model.types import Candidates, LossFunction, Text
 
 
 def pool(
@@ -63,7 +63,7 @@ class Client:
     """The caller's end. The workers stop when it is closed or forgotten, or when the caller exits."""
 
     def __init__(self, workers: int, timeout: float) -> None:
-        self._crew = Crew(workers)
+        self._crew = WorkerGroup(workers)
         self.close = weakref.finalize(self, self._crew.stop)
         self._timeout = timeout
         self._numbers = itertools.count()

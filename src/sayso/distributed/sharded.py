@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.distributed.tensor.experimental import implicit_replication
 
 from sayso.distributed.dividing import Dividing
-from sayso.distributed.lockstep import lockstep_of
+from sayso.distributed.fsdp import Sharding, follow_shards, meta_copy
+from sayso.distributed.fsdp_sync import lockstep_of
 from sayso.distributed.replica import Replica
-from sayso.distributed.shards import Sharding, follow_shards, hollow
-from sayso.distributed.state import gradient_norm
+from sayso.distributed.tensors import gradient_norm
 from sayso.errors import UsageError
-from sayso.model import Generation, LanguageModel, Loss, Output, updating
-from sayso.model.network import Network
+from sayso.model import Generation, LanguageModel, Loss, Output, gradients
+from sayso.model.packing.network import Network
 
 
 class Sharded(Replica):
@@ -24,9 +24,9 @@ class Sharded(Replica):
 
     def __init__(self, lm: LanguageModel, sharding: Sharding, blank: Any) -> None:
         """`lm` is in shards already, and `blank` is a hollow copy of its model from before."""
-        super().__init__(lm, sharding.team)
+        super().__init__(lm, sharding.group)
         self.sharding, self.blank = sharding, blank
-        self._lockstep = lockstep_of(self.team)
+        self._lockstep = lockstep_of(self.group)
         self._lockstep.attach(self.network)
 
     @property
@@ -49,14 +49,14 @@ class Sharded(Replica):
         """It shares the shards that are frozen, and copies the others."""
         named = self.model.named_parameters()
         shards = {name: p.detach().clone() if p.requires_grad else p for name, p in named}
-        blank = hollow(self.blank).requires_grad_(False).eval()
-        network = Network(hollow(blank), self.precision, self.layout, False, self.network.layout.stepwise)
+        blank = meta_copy(self.blank).requires_grad_(False).eval()
+        network = Network(meta_copy(blank), self.precision, self.layout, False, self.network.layout.stepwise)
         self.sharding.adopt(network, shards)
-        lm = LanguageModel(network, self.codec, self.hidden_size, self.token_budget, self.cache_mb)
+        lm = LanguageModel(network, self.token_rules, self.hidden_size, self.token_budget, self.cache_mb)
         return type(self)(lm, self.sharding, blank)
 
     def _gradient_norm(self, parameters: Sequence[Tensor]) -> float:
-        return gradient_norm(parameters, self.team)
+        return gradient_norm(parameters, self.group)
 
     def update(
         self, contexts: Any, candidates: Any, loss: Any, optimizer: torch.optim.Optimizer, **options: Any
@@ -66,9 +66,9 @@ class Sharded(Replica):
         with implicit_replication():
             return super().update(contexts, candidates, loss, optimizer, **options)
 
-    def _accumulate(self, loss: Loss, sums: updating.Sums) -> None:
+    def _accumulate(self, loss: Loss, sums: gradients.Sums) -> None:
         self._lockstep.backward(loss.total if loss.total.requires_grad and loss.count else None)
-        updating.accumulate(replace(loss, total=loss.total.detach()), sums)
+        gradients.accumulate(replace(loss, total=loss.total.detach()), sums)
 
     def _session(self) -> AbstractContextManager[None]:
         return self._lockstep.session()

@@ -2,25 +2,20 @@
 
 import math
 import reprlib
-import sysconfig
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
 import gymnasium as gym
 from gymnasium.spaces import Space
 
-from sayso.errors import SaysoError, UsageError
+from sayso.errors import UsageError
 
 # Training resets use seeds below this one, and evaluation uses the rest.
 EVALUATION_SEEDS = 2**30
 
 Transition = tuple[str, float, bool, bool, dict[str, Any]]
 
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _CONTRACT_KEYS = ("actions", "goal", "success", "token_rewards")
 
 
@@ -87,27 +82,6 @@ class TextEnv(gym.Env[str, str]):
 
     observation_space = AnyText()
     action_space = AnyText()
-
-
-@contextmanager
-def blame(culprit: str) -> Iterator[None]:
-    """Report a failure in the user's code as one message that says where it happened."""
-    try:
-        yield
-    except SaysoError as error:
-        raise type(error)(f"{culprit}: {error}") from error
-    except Exception as error:
-        raise UsageError(f"{culprit} raised {type(error).__name__}: {error}{_place(error)}") from error
-
-
-def _place(error: Exception) -> str:
-    """The last line of the user's own files that ran, or else that of a library."""
-    ours = (str(Path(__file__).parents[1]), "<")
-    frames = [
-        each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(ours)
-    ]
-    frames = [each for each in frames if not each.filename.startswith(_LIBRARIES)] or frames
-    return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
 
 
 def show(value: Any) -> str:

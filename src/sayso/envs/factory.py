@@ -15,9 +15,8 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from sayso.envs.babyai.guards import check_sizes
 from sayso.envs.babyai.text import TEXT_OPTIONS, BabyAIText, needs_text
-from sayso.envs.contract import TextEnv, blame, show
-from sayso.envs.options import suggest
-from sayso.errors import UsageError
+from sayso.envs.contract import TextEnv, show
+from sayso.errors import UsageError, blame, suggest
 from sayso.importing import find_callable
 
 

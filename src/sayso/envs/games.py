@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from sayso.envs.contract import TextEnv, Transition
-from sayso.envs.options import one_of, whole_number
+from sayso.errors import one_of, whole_number
 
 # Each names its colour once, and they differ in length.
 _DOORS = {"red": "red", "green": "green door", "blue": "the blue door", "yellow": "open the yellow door"}

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sayso.envs.contract import Outcome, View, blame, read_reset, read_step, show
+from sayso.envs.contract import Outcome, View, read_reset, read_step, show
 from sayso.envs.factory import Factory, optional_method
-from sayso.errors import SaysoError, UsageError
+from sayso.errors import SaysoError, UsageError, blame
 
 
 class LocalEnvs:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sayso.envs.contract import View
-from sayso.envs.options import suggest, whole_number
-from sayso.errors import UsageError
+from sayso.errors import UsageError, suggest, whole_number
 
 _FIELDS = ("goal", "observation", "actions", "history", "index")
 

@@ -13,10 +13,10 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv
 
-from sayso.envs.contract import Outcome, View, blame
+from sayso.envs.contract import Outcome, View
 from sayso.envs.factory import Factory
 from sayso.envs.local import LocalEnvs, build_all
-from sayso.errors import SaysoError
+from sayso.errors import SaysoError, blame
 
 _SECONDS_TO_CLOSE = 10
 

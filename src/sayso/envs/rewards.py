@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sayso.envs.contract import blame, plain, read_flag, read_number, read_token_rewards, show
+from sayso.envs.contract import plain, read_flag, read_number, read_token_rewards, show
 from sayso.envs.tables import show_names
-from sayso.errors import UsageError
+from sayso.errors import UsageError, blame
 from sayso.importing import find_callable
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from sayso.envs.contract import EVALUATION_SEEDS, TextEnv, Transition, show
+from sayso.envs.reward_model import as_classifier
 from sayso.envs.rewards import RewardFunction, Row
 from sayso.envs.tables import read_rows
 from sayso.errors import UsageError
@@ -17,6 +18,9 @@ logger = logging.getLogger("sayso")
 
 class Prompts(TextEnv):
     """Consecutive seeds walk a fixed shuffle of the rows, and evaluation's walk the held-out rows."""
+
+    default_template = "raw"
+    path_kwargs = ("prompts", "eval_prompts")
 
     def __init__(
         self,
@@ -43,11 +47,15 @@ class Prompts(TextEnv):
             self._training = _without(rows, self._held_out)
         else:
             self._held_out = self._training = rows
-        self._reward = RewardFunction(reward, _columns(rows))
+        self._reward = RewardFunction(as_classifier(reward), _columns(rows))
         if eval_prompts is not None:
             self._reward.require(_columns(self._held_out), "eval_prompts")
         self._row = self._training[0]
         self._digest = _hash("".join(map(_row_digest, self._training))).hex()
+
+    def fingerprint(self) -> str:
+        """A digest of the training rows."""
+        return self._digest
 
     def make_sibling(self) -> Self:
         return copy.copy(self)

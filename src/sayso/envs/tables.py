@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sayso.envs.contract import blame, show
-from sayso.errors import UsageError
+from sayso.envs.contract import show
+from sayso.errors import UsageError, blame
 from sayso.importing import import_extra
 
 MAX_BYTES = 2**30

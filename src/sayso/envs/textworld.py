@@ -9,8 +9,7 @@ import numpy as np
 from filelock import FileLock
 
 from sayso.envs.contract import EVALUATION_SEEDS, TextEnv, Transition
-from sayso.envs.options import one_of, whole_number
-from sayso.errors import UsageError
+from sayso.errors import UsageError, one_of, whole_number
 from sayso.importing import import_extra
 
 _INFOS = ("admissible_commands", "description", "inventory", "objective", "policy_commands", "won")

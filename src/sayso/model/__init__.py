@@ -2,9 +2,9 @@
 
 from sayso.model.adapters import Lora
 from sayso.model.heads import ValueHead
+from sayso.model.hub import check_source
+from sayso.model.language_model import LanguageModel
 from sayso.model.loading import load
-from sayso.model.policy import LanguageModel
-from sayso.model.records import Generation, Loss, Output
-from sayso.model.sources import check_source
+from sayso.model.types import Generation, Loss, Output
 
 __all__ = ["Generation", "LanguageModel", "Lora", "Loss", "Output", "ValueHead", "check_source", "load"]

@@ -13,8 +13,8 @@ from torch import nn
 
 from sayso.errors import UsageError
 from sayso.importing import import_extra
-from sayso.model.anatomy import Anatomy, blocks_of
-from sayso.model.patches import patched
+from sayso.model.packing.model_parts import ModelParts, blocks_of
+from sayso.model.packing.patches import patched
 
 
 @dataclass(frozen=True)
@@ -89,30 +89,30 @@ def continue_adapter(model: Any, folder: str) -> Any:
     return _peft().PeftModel.from_pretrained(model, folder, is_trainable=True)
 
 
-def check_blocks(anatomy: Anatomy, count: int) -> None:
-    most = len(blocks_of(anatomy.decoder))
+def check_blocks(model_parts: ModelParts, count: int) -> None:
+    most = len(blocks_of(model_parts.decoder))
     if not hasattr(count, "__index__") or not 0 <= count <= most:
         raise UsageError(f"train_blocks must be from 0 to the model's {most} blocks, not {count!r}.")
 
 
-def freeze_below(anatomy: Anatomy, count: int) -> None:
+def freeze_below(model_parts: ModelParts, count: int) -> None:
     """Freeze all but the decoder's top `count` blocks and, with any of those, the norm that follows them."""
-    blocks = blocks_of(anatomy.decoder)
+    blocks = blocks_of(model_parts.decoder)
     kept = {id(p) for block in blocks[len(blocks) - count :] for p in block.parameters()}
-    for name, module in anatomy.decoder.named_children():
+    for name, module in model_parts.decoder.named_children():
         if count and (name in ("ln_f", "norm", "norm_f", "layer_norm") or name.startswith("final_")):
             kept |= {id(parameter) for parameter in module.parameters()}
-    for parameter in anatomy.base.parameters():
+    for parameter in model_parts.base.parameters():
         if id(parameter) not in kept:
             parameter.requires_grad_(False)
 
 
-def freeze_vocabulary(anatomy: Anatomy) -> None:
+def freeze_vocabulary(model_parts: ModelParts) -> None:
     """Freeze the embeddings of tokens and positions, and the vocabulary head."""
-    in_blocks = {module for block in anatomy.blocks for module in block.modules()}
-    for module in anatomy.base.modules():
+    in_blocks = {module for block in model_parts.blocks for module in block.modules()}
+    for module in model_parts.base.modules():
         is_table = isinstance(module, nn.Embedding) and module not in in_blocks
-        if is_table or module is anatomy.base.get_output_embeddings():
+        if is_table or module is model_parts.base.get_output_embeddings():
             module.requires_grad_(False)
 
 

@@ -9,13 +9,20 @@ import torch
 from torch import Tensor
 
 from sayso.errors import SaysoError, UsageError
-from sayso.model.cache import Cache
-from sayso.model.network import Network, per_row
-from sayso.model.records import Generation, Ids, Reason
-from sayso.model.sampling import check_temperature, check_whole, draw, narrowed, penalise, tempered
+from sayso.model.packing.kv_cache import KVCache
+from sayso.model.packing.network import Network, per_row
+from sayso.model.packing.tree import Line, Tree
+from sayso.model.sampling import (
+    check_temperature,
+    check_whole,
+    draw,
+    log_softmax_with_temperature,
+    penalise,
+    top_k_top_p,
+)
 from sayso.model.scoring import CHUNK_LOGITS
-from sayso.model.tokens import Codec
-from sayso.model.tree import Line, Tree
+from sayso.model.tokenization import TokenRules
+from sayso.model.types import Generation, Ids, Reason
 
 Adjust = Callable[[Tensor, Tensor], Tensor]
 
@@ -67,12 +74,14 @@ class Sample:
     reason: Reason | None = None
 
 
-class Writer:
+class Generator:
     """Extends samples until each has a reason to stop."""
 
-    def __init__(self, network: Network, codec: Codec, sampling: Sampling, budget: int, cache: Cache) -> None:
+    def __init__(
+        self, network: Network, token_rules: TokenRules, sampling: Sampling, budget: int, cache: KVCache
+    ) -> None:
         self.network = network
-        self.codec = codec
+        self.token_rules = token_rules
         self.sampling = sampling
         self.budget = budget
         self.cache = cache
@@ -89,11 +98,11 @@ class Writer:
 
     def _groups(self, samples: Sequence[Sample]) -> list[list[Sample]]:
         """Samples that advance together: as many as the cache and one chunk of logits have room for."""
-        config = self.network.anatomy.config
-        token_bytes = 8 * getattr(config, "hidden_size", 1024) * max(len(self.network.anatomy.blocks), 1)
+        config = self.network.model_parts.config
+        token_bytes = 8 * getattr(config, "hidden_size", 1024) * max(len(self.network.model_parts.blocks), 1)
         on_cpu = self.network.runner.device.type == "cpu"
         room = max(self.cache.budget / token_bytes, self.budget * (4 if on_cpu else 16))
-        most = min(max(CHUNK_LOGITS // self.codec.vocabulary_size, 1), self.budget)
+        most = min(max(CHUNK_LOGITS // self.token_rules.vocabulary_size, 1), self.budget)
         stepwise = self.network.layout.stepwise
         groups: list[list[Sample]] = []
         used, previous = 0, ()  # type: tuple[int, Ids]
@@ -145,7 +154,9 @@ class Writer:
         if written < settings.min_new_tokens:
             logits = logits.clone()  # the hook may have returned a tensor that it keeps
             logits[:, list(settings.end_tokens)] = -torch.inf
-        return narrowed(tempered(logits, settings.temperature), settings.top_k, settings.top_p), heads
+        return top_k_top_p(
+            log_softmax_with_temperature(logits, settings.temperature), settings.top_k, settings.top_p
+        ), heads
 
     def _reason(self, sample: Sample) -> Reason | None:
         if sample.tokens[-1] in self.sampling.end_tokens:
@@ -154,14 +165,14 @@ class Writer:
             return "stop"
         if len(sample.tokens) == self.sampling.max_new_tokens:
             return "length"
-        length = len(sample.tokens) + (len(sample.context) if self.codec.causal else 1)
-        return "window" if length == self.codec.window else None
+        length = len(sample.tokens) + (len(sample.context) if self.token_rules.causal else 1)
+        return "window" if length == self.token_rules.window else None
 
     def _text(self, tokens: Ids, spaces: str) -> str:
-        if self.codec.tokenizer is None:
+        if self.token_rules.tokenizer is None:
             return ""
         # Special tokens are spelled out, since a stop string may be one.
-        return self.codec.decode(tokens, special_tokens=bool(self.sampling.stop)).removeprefix(spaces)
+        return self.token_rules.decode(tokens, special_tokens=bool(self.sampling.stop)).removeprefix(spaces)
 
     def _stop_at(self, text: str) -> int | None:
         return min((text.index(string) for string in self.sampling.stop if string in text), default=None)
@@ -170,7 +181,7 @@ class Writer:
         assert sample.reason is not None
         text = self._text(sample.tokens[: -1 if sample.reason == "end" else None], sample.spaces)
         if self.sampling.stop:
-            text = self.codec.without_special_tokens(text[: self._stop_at(text)])
+            text = self.token_rules.without_special_tokens(text[: self._stop_at(text)])
         heads = dict(zip(self.sampling.heads, map(torch.stack, zip(*sample.heads, strict=True)), strict=True))
         logprobs = torch.tensor(sample.logprobs, device=self.network.runner.device)
         return Generation(text, list(sample.tokens), logprobs, sample.reason, sample.context, heads)

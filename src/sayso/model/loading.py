@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from sayso.errors import UsageError
-from sayso.model import adapters, devices, sources
+from sayso.model import adapters, devices, hub
 from sayso.model.adapters import Lora
-from sayso.model.anatomy import Anatomy
 from sayso.model.devices import Device
-from sayso.model.network import Network
-from sayso.model.policy import LanguageModel
-from sayso.model.selfcheck import choose_layout
-from sayso.model.sources import Name
-from sayso.model.tokens import Codec
+from sayso.model.hub import Name
+from sayso.model.language_model import LanguageModel
+from sayso.model.packing.model_parts import ModelParts
+from sayso.model.packing.network import Network
+from sayso.model.packing.probe import choose_layout
+from sayso.model.tokenization import TokenRules
 
 _CPU_BUDGET, _GPU_BUDGET = 2048, 8192
 _LARGE_TABLE = 15_000_000
@@ -63,7 +63,7 @@ def load(
     if not named:
         _check_object(model, quantize, pretrained)
         model = getattr(model, "_orig_mod", model)  # torch.compile would trace anew for every pack
-    elif base := sources.adapter_base(model):
+    elif base := hub.adapter_base(model):
         if adapter is not None:
             raise UsageError(f"{os.fspath(model)!r} is an adapter already, so adapter cannot be given too.")
         model, adapter = base, model
@@ -76,16 +76,16 @@ def load(
         lean = precision == "bfloat16" and bool(lora or adapter) and targets[0].type != "cpu"
         dtype = torch.bfloat16 if lean else torch.float32
         options = _quantization(precision, targets, pretrained) if quantize else {}
-        model = sources.read_model(model, dtype, pretrained, trust_remote_code, **options)
+        model = hub.read_model(model, dtype, pretrained, trust_remote_code, **options)
     model = _choose_trained(model, lora, adapter, train_blocks, freeze_embeddings)
     _set_types(model, precision)
     _place(model, targets)
 
     layout, stepwise, hidden_size = choose_layout(model, precision, layout)
     network = Network(model, precision, layout, gradient_checkpointing, stepwise)
-    codec = Codec(network.anatomy, tokenizer, special_tokens, truncate)
+    token_rules = TokenRules(network.model_parts, tokenizer, special_tokens, truncate)
     budget = token_budget or default_budget(targets[0])
-    lm = LanguageModel(network, codec, hidden_size, budget, cache_mb)
+    lm = LanguageModel(network, token_rules, hidden_size, budget, cache_mb)
     for name, head in (heads or {}).items():
         lm.add_head(name, head)
     return lm
@@ -115,13 +115,13 @@ def _check_adapters(model: Any, lora: Lora | None, adapter: Name | None) -> None
     if sum([lora is not None, adapter is not None, hasattr(model, "peft_config")]) > 1:
         raise UsageError("A model takes one adapter: a new one (lora), a saved one (adapter), or its own.")
     if adapter is not None:
-        sources.check_adapter(adapter)
+        hub.check_adapter(adapter)
 
 
 def _tokenizer(given: Any, homes: Sequence[Name | None], trust_remote_code: bool) -> Any:
     if given is None:
-        given = next((home for home in homes if home is not None and sources.has_tokenizer(home)), None)
-    return sources.read_tokenizer(given, trust_remote_code) if isinstance(given, str | os.PathLike) else given
+        given = next((home for home in homes if home is not None and hub.has_tokenizer(home)), None)
+    return hub.read_tokenizer(given, trust_remote_code) if isinstance(given, str | os.PathLike) else given
 
 
 def _devices_of(model: nn.Module) -> list[torch.device]:
@@ -144,7 +144,7 @@ def _place(model: Any, targets: Sequence[torch.device]) -> None:
     else:
         from accelerate import dispatch_model
 
-        base = Anatomy(model).base
+        base = ModelParts(model).base
         dispatch_model(base, devices.device_map(base, targets))
 
 
@@ -171,27 +171,27 @@ def _choose_trained(
     freeze_embeddings: bool | str,
 ) -> Any:
     if train_blocks is not None:
-        adapters.check_blocks(Anatomy(model), train_blocks)  # before a user's model is changed
+        adapters.check_blocks(ModelParts(model), train_blocks)  # before a user's model is changed
     if lora is not None:
         model = adapters.add_lora(model, lora)
     if adapter is not None:
         model = adapters.continue_adapter(model, os.fspath(adapter))
     if train_blocks is not None:
-        adapters.freeze_below(Anatomy(model), train_blocks)
+        adapters.freeze_below(ModelParts(model), train_blocks)
     if freeze_embeddings == "auto":
         # Freezing small tables saves no time, and it caps how sure of a token a small model can become.
         freeze_embeddings = model.get_input_embeddings().weight.numel() > _LARGE_TABLE
     if freeze_embeddings:
-        adapters.freeze_vocabulary(Anatomy(model))
+        adapters.freeze_vocabulary(ModelParts(model))
     return model
 
 
 def _set_types(model: Any, precision: str) -> None:
     """Only frozen matrices may stay in 16 bits, and the vocabulary head is not among them."""
-    anatomy, head = Anatomy(model), model.get_output_embeddings()
-    in_stacks = {id(parameter) for stack in anatomy.stacks for parameter in stack.parameters()}
+    model_parts, head = ModelParts(model), model.get_output_embeddings()
+    in_stacks = {id(parameter) for stack in model_parts.stacks for parameter in stack.parameters()}
     # BERT's head has a dense layer before the vocabulary's.
-    dense = [module for module in anatomy.base.modules() if isinstance(module, nn.Linear)]
+    dense = [module for module in model_parts.base.modules() if isinstance(module, nn.Linear)]
     outer = [module for module in dense if id(module.weight) not in in_stacks]
     in_head = {id(parameter) for module in (head, *outer) if module for parameter in module.parameters()}
     for tensor in (*model.parameters(), *model.buffers()):

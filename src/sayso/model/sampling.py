@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sayso.errors import UsageError
-from sayso.model.records import Ids
+from sayso.model.types import Ids
 
 Seed = int | Sequence[int] | None
 
@@ -28,7 +28,7 @@ def check_whole(**numbers: object) -> None:
             raise UsageError(f"{name} must be a whole number, not {number!r}.")
 
 
-def tempered(logits: Tensor, temperature: float) -> Tensor:
+def log_softmax_with_temperature(logits: Tensor, temperature: float) -> Tensor:
     """[N, V] log-probabilities. At temperature 0, the likeliest token has all the mass."""
     if temperature == 0:
         best = logits.argmax(-1, keepdim=True)
@@ -45,7 +45,7 @@ def penalise(logits: Tensor, seen: Mapping[int, Sequence[int]], penalty: float) 
         logits[row, repeated] = torch.where(before < 0, before * penalty, before / penalty)
 
 
-def narrowed(logprobs: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
+def top_k_top_p(logprobs: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
     """Keep the k likeliest tokens, and of those the fewest that hold `top_p` of the mass."""
     size = logprobs.shape[-1]
     top_k = min(top_k or size, size)

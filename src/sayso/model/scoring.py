@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sayso.model.cache import Cache
-from sayso.model.kernels import take
-from sayso.model.network import Network, per_row
-from sayso.model.records import Encoded, Ids, Output
-from sayso.model.sampling import tempered
-from sayso.model.tiling import positions
-from sayso.model.tree import Line, Tree
+from sayso.model.packing.kernels import take
+from sayso.model.packing.kv_cache import KVCache
+from sayso.model.packing.network import Network, per_row
+from sayso.model.packing.tiling import positions
+from sayso.model.packing.tree import Line, Tree
+from sayso.model.sampling import log_softmax_with_temperature
+from sayso.model.types import Encoded, Ids, Output
 
 CHUNK_LOGITS = 2**25
 _CHUNKS_KEPT = 2  # for the backward pass, which computes any others again
@@ -42,7 +42,7 @@ def score_batch(
     batch: Sequence[Encoded],
     request: Request,
     budget: int,
-    cache: Cache | None = None,
+    cache: KVCache | None = None,
     bounded: bool = False,
 ) -> Output:
     """Run a batch in packs of `budget` tokens. If `bounded`, several packs do not keep their activations."""
@@ -69,7 +69,7 @@ def score_batch(
 
 
 def score_with_reuse(
-    network: Network, batch: Sequence[Encoded], request: Request, budget: int, cache: Cache
+    network: Network, batch: Sequence[Encoded], request: Request, budget: int, cache: KVCache
 ) -> Output:
     """Answer from earlier results where there are any."""
     if request.reduce or request.kl_to or not batch:
@@ -104,7 +104,7 @@ class Pack:
     @torch.no_grad()
     def _other_logprobs(self, other: Network) -> Tensor:
         logits = other(self.tree, lambda hidden: other.runner.logits(take(hidden, self.predicting)))
-        return tempered(logits, self.request.temperature)
+        return log_softmax_with_temperature(logits, self.request.temperature)
 
     def read(self, hidden: Tensor) -> Columns:
         columns = self._vocabulary(take(hidden, self.predicting))
@@ -122,7 +122,7 @@ class Pack:
         """Everything that needs logits, a chunk of rows at a time."""
         if not len(hidden) and not self.request.reduce and self.other is None:
             return {_LOGPROBS: hidden.sum(-1)}
-        size = max(CHUNK_LOGITS // self.network.anatomy.vocabulary_size, 1)
+        size = max(CHUNK_LOGITS // self.network.model_parts.vocabulary_size, 1)
         chunks = hidden.split(size)
         chunk_of_token = self.token_rows // size
         results = []
@@ -137,7 +137,7 @@ class Pack:
         return {key: take(torch.cat([result[key] for result in results]), back) for key in results[0]}
 
     def _chunk(self, hidden: Tensor, start: int, tokens: np.ndarray) -> Columns:
-        logprobs = tempered(self.network.runner.logits(hidden), self.request.temperature)
+        logprobs = log_softmax_with_temperature(self.network.runner.logits(hidden), self.request.temperature)
         rows = self.token_rows[tokens] - start
         columns = {_LOGPROBS: take(logprobs.flatten(), rows * logprobs.shape[1] + self.targets[tokens])}
         for name, reduce in self.request.reduce.items():

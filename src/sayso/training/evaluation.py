@@ -5,24 +5,24 @@ from collections.abc import Iterator, Sequence
 from statistics import NormalDist, fmean, stdev
 from typing import Any
 
-from sayso.training.episodes import Episode
-from sayso.training.rollouts import Game, Player
-from sayso.training.seeds import derive
+from sayso.rollouts.runner import OpenEpisode, RolloutRunner
+from sayso.seeds import derive_seed
+from sayso.types import Episode
 
 Z = NormalDist().inv_cdf(0.975)
 
 
-def play(player: Player, first_seed: int, episodes: int, run_seed: int) -> list[Episode]:
+def play(player: RolloutRunner, first_seed: int, episodes: int, run_seed: int) -> list[Episode]:
     """One episode on each of `episodes` consecutive seeds, played to its end however long that takes."""
     seeds = iter(range(first_seed, first_seed + episodes))
-    stream = derive(run_seed, "evaluation")
+    stream = derive_seed(run_seed, "evaluation")
     with player.agent.frozen():
         games = sorted(_finished(player, seeds, stream), key=lambda game: game.seed)
         return [game.episode() for game in games]
 
 
-def _finished(player: Player, seeds: Iterator[int], stream: int) -> Iterator[Game]:
-    playing: list[Game] = []
+def _finished(player: RolloutRunner, seeds: Iterator[int], stream: int) -> Iterator[OpenEpisode]:
+    playing: list[OpenEpisode] = []
     while True:
         free = sorted(set(range(player.envs.count)) - {game.index for game in playing})
         playing += player.start({index: (seed, stream) for index, seed in zip(free, seeds, strict=False)})
@@ -45,10 +45,10 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     return summary
 
 
-def kl_summary(player: Player, episodes: Sequence[Episode]) -> dict[str, Any]:
+def kl_summary(player: RolloutRunner, episodes: Sequence[Episode]) -> dict[str, Any]:
     """The KL from the reference, in nats an action. It is empty where the agent has no reference."""
     steps = [step for episode in episodes for step in episode.steps]
-    decisions = [step.decision for step in player.agent.appraise(steps)]
+    decisions = [step.decision for step in player.agent.annotate(steps)]
     if not decisions[0].reference:
         return {}
     gaps = [decision.kl for decision in decisions]

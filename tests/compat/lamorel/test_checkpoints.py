@@ -11,7 +11,7 @@ from lamorel_runs import Value, wrap
 from sayso import UsageError
 from sayso.compat.lamorel import load_checkpoint
 from sayso.compat.lamorel.copies import Synchronised
-from sayso.distributed.team import Team
+from sayso.distributed.group import Group
 from sayso.model import load
 
 TOK = tiny.tokenizer()
@@ -24,7 +24,7 @@ def with_lora(model):
 def served(model):
     value = Value()
     value.initialize()
-    return Synchronised(wrap(model, TOK, heads={"value": value}), Team.alone())
+    return Synchronised(wrap(model, TOK, heads={"value": value}), Group.alone())
 
 
 def old_file(model, head):

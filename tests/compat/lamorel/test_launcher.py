@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from effort import exhaustive
 from lamorel_runs import config_v2
 from omegaconf import OmegaConf
 from processes import alive, recorded_pids
@@ -82,7 +81,7 @@ def test_a_lora_ppo_script_that_never_closes_ends_with_status_0(launch, tmp_path
     assert saved[adapter].any()
 
 
-@exhaustive
+@pytest.mark.slow
 def test_a_glam_script_on_two_launchers(launch, tmp_path, shared_data, t5_folder):
     common = [
         f"--config-path={shared_data('lamorel_configs')}",
@@ -107,8 +106,8 @@ def test_a_glam_script_on_two_launchers(launch, tmp_path, shared_data, t5_folder
 def test_a_workers_error_reaches_the_user_as_that_error_with_a_launcher_for_each_process(
     launch, tmp_path, gpt2_folder
 ):
-    meeting = {"main_process_ip": "127.0.0.1", "main_process_port": free_port(), "experiment_id": 1}
-    setup = {"llm_processes": {"main": {"n_processes": 1}}, "multinode": True, "multinode_args": meeting}
+    rendezvous = {"main_process_ip": "127.0.0.1", "main_process_port": free_port(), "experiment_id": 1}
+    setup = {"llm_processes": {"main": {"n_processes": 1}}, "multinode": True, "multinode_args": rendezvous}
     settings = {"distributed_setup_args": setup, "llm_configs": {"main": {"model_path": gpt2_folder}}}
     arguments = [*saved_config(tmp_path, settings, path=f"{SCRIPTS}/failing_head.py"), "hydra.run.dir=."]
     ends = [finish(process) for process in [launch(*arguments), launch(*arguments)]]

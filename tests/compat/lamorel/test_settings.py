@@ -24,7 +24,7 @@ from sayso.compat.lamorel.machines import part_v2, part_v3
 from sayso.compat.lamorel.plugins import Plugins
 from sayso.compat.lamorel.server import Server
 from sayso.compat.lamorel.settings import Housekeeping, read_settings
-from sayso.distributed.team import Team
+from sayso.distributed.group import Group
 
 
 def config_v3(path="none", devices=("cpu",), setup=None, **entry):
@@ -44,7 +44,7 @@ def test_users_configs_are_accepted(shared_data, name, ranks):
     settings = read_settings(OmegaConf.load(folder / f"{name}.yaml").lamorel_args)
     part = part_v3(settings, ExitStack()) if "v03" in name else part_v2(settings, folder)
     assert part.ranks == range(ranks)
-    assert (part.meeting and part.meeting.port) == (12345 if name == "glam_style" else None)
+    assert (part.rendezvous and part.rendezvous.port) == (12345 if name == "glam_style" else None)
 
 
 @pytest.mark.parametrize(("name", "count"), [("v02_local_cpu", 2), ("v02_two_llms_model_parallel", 3)])
@@ -107,7 +107,7 @@ def test_accelerates_flags_reach_the_processes(tmp_path):
         "CUDA_VISIBLE_DEVICES": "2,3",
         "OMP_NUM_THREADS": "3",
     }
-    assert (part.ranks, part.meeting.host, part.meeting.port, part.meeting.size) == (
+    assert (part.ranks, part.rendezvous.host, part.rendezvous.port, part.rendezvous.size) == (
         range(3, 5),
         "localhost",
         2000,
@@ -144,7 +144,7 @@ def test_gpus_are_divided_among_the_processes_of_a_machine(two_gpus, monkeypatch
     listed = read_settings(config_v3(devices=[[1], "cpu", [0, 1]]))
     assert assign_gpus(listed, range(4)) == {1: [1], 2: [], 3: [0, 1]}
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert assign_gpus(listed, [1], narrowed=True) == {1: [0]}
+    assert assign_gpus(listed, [1], top_k_top_p=True) == {1: [0]}
 
 
 @pytest.mark.parametrize(("llm", "expected"), [(2, [[0], [1]]), (1, [[0, 1]])])
@@ -193,7 +193,7 @@ def build(monkeypatch):
     monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
 
     def built(config):
-        groups = Groups(None, "llm", Team.alone(), [0, 1])
+        groups = Groups(None, "llm", Group.alone(), [0, 1])
         return building.build_wrapper(read_settings(config), groups, Plugins(None, {"spy": Spy()}, None))[0]
 
     return built

@@ -13,7 +13,7 @@ from transformers import pipeline, top_k_top_p_filtering
 from trlx.data.configs import TRLConfig
 
 from sayso.compat import trl
-from sayso.distributed.state import is_sharded
+from sayso.distributed.tensors import is_sharded
 
 torch.distributed.init_process_group("gloo")
 judge = pipeline("text-classification", "judge")

@@ -18,12 +18,12 @@ from sayso.compat.classic.checks import refuse_unknown
 from sayso.compat.classic.headed import HeadedModel
 from sayso.compat.classic.sampling import Guide, Ids, Job, Settings, write, write_with_transformers
 from sayso.compat.classic.tracking import require_tracker
-from sayso.distributed.launch_files import LaunchSettings, launch_settings
-from sayso.distributed.spread import spread
-from sayso.distributed.state import full_tensor, gradient_norm
-from sayso.distributed.team import Team, join
+from sayso.compat.launch.files import LaunchSettings, launch_settings
+from sayso.distributed.group import Group, join
+from sayso.distributed.parallel import spread
+from sayso.distributed.tensors import full_tensor, gradient_norm
 from sayso.errors import UsageError
-from sayso.model import LanguageModel, load, updating
+from sayso.model import LanguageModel, gradients, load
 from sayso.model.devices import choose_precision
 
 log = logging.getLogger("sayso")
@@ -32,7 +32,7 @@ TIMEOUT = 1800.0  # torch's own default. A script may keep the others waiting wh
 
 
 @functools.cache
-def script_team() -> Team:
+def script_group() -> Group:
     """Scripts close nothing, so the team lasts as long as the process."""
     stack = ExitStack()
 
@@ -50,7 +50,7 @@ def make_accelerator(tracker: str | None, options: Mapping[str, Any]) -> Any:
     known = [name for name in inspect.signature(Accelerator).parameters if name not in plugins]
     refuse_unknown(options, known, "accelerator_kwargs")
     require_tracker(tracker)
-    script_team()
+    script_group()
     return Accelerator(**{"cpu": not torch.accelerator.is_available(), "log_with": tracker, **options})
 
 
@@ -81,10 +81,10 @@ class Engine:
         """`reference` and `critic` are transformers models. The heads read the critic, if there is one."""
         model.require_whole("A new trainer")
         self.model, self.tokenizer, self.accelerator = model.eval(), tokenizer, accelerator
-        self.team, self.launch = script_team(), _fitted(launch_settings(), model)
+        self.group, self.launch = script_group(), _fitted(launch_settings(), model)
         model.move_generation_settings()
-        self.sharded = self.launch.shard and (self.team.size > 1 or self.launch.offload)
-        if self.sharded and self.team.leads:
+        self.sharded = self.launch.shard and (self.group.size > 1 or self.launch.offload)
+        if self.sharded and self.group.is_main:
             # Sharding puts new parameters into the model, which leaves the old ones to this copy.
             model.whole_copy.append(copy.deepcopy(model, {id(each): each for each in model.parameters()}))
         options = {"gradient_checkpointing": gradient_checkpointing}
@@ -106,7 +106,7 @@ class Engine:
         if self.sharded:
             lm.heads.to(device)
         sharding = {"shard": launch.shard, "offload": launch.offload, "reshard": launch.reshard}
-        return spread(lm, self.team, device=device, **sharding)
+        return spread(lm, self.group, device=device, **sharding)
 
     def _precision(self, body: Any) -> str:
         """float32, as in the originals, unless the launch or the script asks for less."""
@@ -125,8 +125,8 @@ class Engine:
 
     def together(self, own: Sequence[Any], call: Callable[[list[Any]], list[T]]) -> list[T]:
         """Make one call on the items of all processes, and keep the results for this one's."""
-        shares = self.team.gather(list(own))
-        first = sum(map(len, shares[: self.team.rank]))
+        shares = self.group.gather(list(own))
+        first = sum(map(len, shares[: self.group.rank]))
         return call([item for share in shares for item in share])[first : first + len(own)]
 
     def generate(
@@ -148,7 +148,7 @@ class Engine:
         lm = self.reference if reference else self.lm
         if seeds is None:
             # Scripts give every process the same seed.
-            seeds = (torch.randint(2**62, (len(prompts),)) + self.team.rank).tolist()
+            seeds = (torch.randint(2**62, (len(prompts),)) + self.group.rank).tolist()
         limits = most or [None] * len(prompts)
         jobs = [Job(p, settings.sampling(p, m), s) for p, m, s in zip(prompts, limits, seeds, strict=True)]
         if settings.foreign and self.sharded:
@@ -158,7 +158,7 @@ class Engine:
             )
         if self.sharded:
             return self.together(jobs, lambda everyones: write(lm, everyones, guide))
-        alone = LanguageModel(lm.network, lm.codec, lm.hidden_size, lm.token_budget, lm.cache_mb)
+        alone = LanguageModel(lm.network, lm.token_rules, lm.hidden_size, lm.token_budget, lm.cache_mb)
         if settings.foreign:
             return write_with_transformers(alone, jobs, settings.untranslated)
         return write(alone, jobs, guide)
@@ -176,7 +176,7 @@ class Engine:
         if not self.sharded:
             self.accelerator.register_for_checkpointing(self.model, optimizer)
             return optimizer
-        from sayso.distributed.shards import follow_shards  # FSDP is slow to import
+        from sayso.distributed.fsdp import follow_shards  # FSDP is slow to import
 
         kind = type(optimizer)
         if kind.__name__ == "Adafactor" or kind.__module__.startswith("bitsandbytes"):
@@ -199,9 +199,9 @@ class Engine:
                 from torch.distributed.tensor.experimental import implicit_replication
 
                 stack.enter_context(implicit_replication())  # shards and whole heads share the kernels
-            norm = gradient_norm(weights, self.team) if self.sharded else updating.gradient_norm(weights)
-            updating.clip(weights, norm, clip)
-            return not updating.step(optimizer, norm)["skipped"]
+            norm = gradient_norm(weights, self.group) if self.sharded else gradients.gradient_norm(weights)
+            gradients.clip(weights, norm, clip)
+            return not gradients.step(optimizer, norm)["skipped"]
 
     def refresh_whole_copy(self) -> None:
         """Bring the trained shards to the main process, which can then save without the others."""
@@ -210,7 +210,7 @@ class Engine:
         copies = [dict(whole.body.named_parameters()) for whole in self.model.whole_copy]
         for name, weight in self.model.body.named_parameters():
             if weight.requires_grad:
-                with self.team.exchange():
+                with self.group.exchange():
                     values = full_tensor(weight)
                 for whole in copies:
                     whole[name].data.copy_(values)

@@ -7,7 +7,7 @@ import peft
 from torch import Tensor, nn
 
 from sayso.compat.classic.sampling import mixed_precision
-from sayso.distributed.state import is_sharded
+from sayso.distributed.tensors import is_sharded
 from sayso.errors import UsageError
 
 

@@ -20,7 +20,7 @@ from transformers.utils import cached_file
 
 from sayso.errors import UsageError
 from sayso.model.adapters import import_bitsandbytes
-from sayso.model.sources import reading
+from sayso.model.hub import reading
 
 log = logging.getLogger("sayso")
 

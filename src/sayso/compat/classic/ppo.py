@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sayso.algorithms import clipped_policy_loss, clipped_value_loss, gae
-from sayso.algorithms.losses import policy_is_clipped, value_is_clipped
-from sayso.algorithms.statistics import masked_mean
 from sayso.compat.classic.engine import Engine
 from sayso.compat.classic.sampling import Ids
+from sayso.functional import clipped_policy_loss, clipped_value_loss, gae
+from sayso.functional.losses import policy_is_clipped, value_is_clipped
+from sayso.functional.statistics import masked_mean
 from sayso.model import Loss, Output
 
 
@@ -140,7 +140,7 @@ def backward(
     else:
         engine.lm.backward(contexts, candidates, objective, reduce=reduce)
         engine.critic.backward(contexts, candidates, objective.of_critic, token_heads=["value"])
-    seen = {key: row for share in engine.team.gather(objective.seen) for key, row in share.items()}
+    seen = {key: row for share in engine.group.gather(objective.seen) for key, row in share.items()}
     measured, first = [], 0
     for each in minibatches:
         rows = range(first, first + len(each.tokens))

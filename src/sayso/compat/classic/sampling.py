@@ -113,7 +113,7 @@ class Settings:
             temperature=(1.0 if temperature is None else temperature) if given.get("do_sample") else 0.0,
             top_k=int(given.get("top_k", 50) or 0),
             top_p=given.get("top_p") or 1.0,
-            end_tokens=tuple(end for end in ends if 0 <= end < self.lm.codec.vocabulary_size),
+            end_tokens=tuple(end for end in ends if 0 <= end < self.lm.token_rules.vocabulary_size),
             repetition_penalty=given.get("repetition_penalty") or 1.0,
         )
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from sayso.compat.classic.engine import Engine
-from sayso.model import updating
+from sayso.model import gradients
 
 log = logging.getLogger("sayso")
 T = TypeVar("T")
@@ -46,9 +46,9 @@ class Updates:
         stepped: list[Any] = [
             parameter for group in self.optimizer.param_groups for parameter in group["params"]
         ]
-        if updating.gradients(stepped):
-            updating.normalise(stepped, self.pending / self.accumulation)
+        if gradients.gradients(stepped):
+            gradients.normalise(stepped, self.pending / self.accumulation)
             if not self.engine.step(self.optimizer, stepped, self.clip):
                 log.warning("A gradient was not finite, so its update was skipped.")
-        updating.take_gradients([*stepped, *self.engine.model.parameters()])
+        gradients.take_gradients([*stepped, *self.engine.model.parameters()])
         self.pending = 0

@@ -18,7 +18,7 @@ from sayso.compat.lamorel.plugins import Plugins
 from sayso.compat.lamorel.settings import ModelV2, ModelV3, Settings, SettingsV2
 from sayso.compat.lamorel.wrapper import Wrapper
 from sayso.errors import UsageError
-from sayso.model import adapters, devices, sources
+from sayso.model import adapters, devices, hub
 
 Model = ModelV2 | ModelV3
 
@@ -28,8 +28,8 @@ def build_wrapper(settings: Settings, groups: Groups, plugins: Plugins) -> tuple
     assert groups.model is not None
     chosen = settings.llm_args if isinstance(settings, SettingsV2) else settings.llm_configs[groups.model]
     rank = dist.get_rank()
-    narrowed = os.environ.get(VISIBLE) != handover().visible_gpus
-    gpus = assign_gpus(settings, groups.neighbours, narrowed)[rank]
+    top_k_top_p = os.environ.get(VISIBLE) != handover().visible_gpus
+    gpus = assign_gpus(settings, groups.neighbours, top_k_top_p)[rank]
     if gpus:
         torch.cuda.set_device(gpus[0])
     if chosen.seed is not None:
@@ -78,30 +78,30 @@ def _read(chosen: Model, gpus: list[int], key: str) -> tuple[Any, Any]:
         raise UsageError(f"{key}.model_path is not set. Give a model's name or folder.")
     nearby = Path(handover().start, chosen.model_path).expanduser()
     name = str(nearby) if nearby.is_dir() else chosen.model_path
-    if base := sources.adapter_base(name):
+    if base := hub.adapter_base(name):
         raise UsageError(
             f"{key}.model_path is an adapter. Give {base}, and add the adapter in an initializer."
         )
     options = dict(chosen.constructor_kwargs) if isinstance(chosen, ModelV3) else {}
     trusted = bool(options.pop("trust_remote_code", chosen.trust_remote_code))
     dtype = options.pop("dtype", options.pop("torch_dtype", torch.float32))
-    kind = "seq2seq" if sources.check_source(name, trust_remote_code=trusted).is_encoder_decoder else "causal"
+    kind = "seq2seq" if hub.check_source(name, trust_remote_code=trusted).is_encoder_decoder else "causal"
     if chosen.model_type not in (None, kind):
         raise UsageError(
             f"{key}.model_type is {chosen.model_type}, but {chosen.model_path} is a {kind} model."
         )
     if chosen.load_in_4bit:
         options = _four_bits(chosen, gpus, key) | options
-    tokenizer = sources.read_tokenizer(name, trusted)
+    tokenizer = hub.read_tokenizer(name, trusted)
     if chosen.pretrained:
         # OPT and users' older folders have only pytorch_model.bin, which the core ties to remote code.
         auto = transformers.AutoModelForSeq2SeqLM if kind == "seq2seq" else transformers.AutoModelForCausalLM
-        with sources.reading("model", name):
+        with hub.reading("model", name):
             model = auto.from_pretrained(
                 name, dtype=dtype, trust_remote_code=trusted, **{"weights_only": True, **options}
             )
     else:
-        model = sources.read_model(name, dtype, False, trusted, **options)
+        model = hub.read_model(name, dtype, False, trusted, **options)
         _untie_as_configured(model)
     if "device_map" not in options:
         place(model, gpus)

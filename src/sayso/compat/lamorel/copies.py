@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from sayso.distributed.failure import LostWorker, broke_exchange
-from sayso.distributed.state import copy_from_leader, sum_gradients
-from sayso.distributed.team import Team
+from sayso.distributed.group import Group
+from sayso.distributed.tensors import copy_from_main, sum_gradients
 from sayso.errors import UsageError
 
 _BACKWARD, _DONE = "backward", "done"  # any other state describes an error
@@ -19,10 +19,10 @@ _BACKWARD, _DONE = "backward", "done"  # any other state describes an error
 class Synchronised(nn.Module):
     """Stands where Lamorel has DistributedDataParallel, and weights each copy's gradient by its share."""
 
-    def __init__(self, module: nn.Module, team: Team) -> None:
+    def __init__(self, module: nn.Module, group: Group) -> None:
         super().__init__()
         self.module = module
-        self.team = team
+        self.group = group
         self._weight: float | None = None  # during an update
         self._syncs = True
         self._queued = False
@@ -38,7 +38,7 @@ class Synchronised(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         results = self.module(*args, **kwargs)
-        if self.team.size > 1 and self._syncs:
+        if self.group.size > 1 and self._syncs:
             for leaf in tree_leaves(results):
                 if isinstance(leaf, Tensor) and leaf.requires_grad:
                     leaf.register_hook(self._queue_sync)
@@ -54,7 +54,7 @@ class Synchronised(nn.Module):
             self._syncs = before
 
     @contextmanager
-    def updating(self, weight: float) -> Iterator[None]:
+    def gradients(self, weight: float) -> Iterator[None]:
         """Surrounds `perform_update` in every copy, so that none is left waiting for another."""
         self._weight, self._fault, self._queued = weight, None, False
         state = _DONE
@@ -93,11 +93,11 @@ class Synchronised(nn.Module):
         for parameter in self.parameters():
             if parameter.requires_grad and parameter.grad is not None:
                 parameter.grad.mul_(self._weight)
-        sum_gradients(self.parameters(), self.team)
+        sum_gradients(self.parameters(), self.group)
 
     def _meet(self, state: str) -> Exception | None:
         """Tells the other copies what this one is doing, and gives the reason why they cannot go on."""
-        states = self.team.gather(state)
+        states = self.group.gather(state)
         for copy, other in enumerate(states):
             if other not in (_BACKWARD, _DONE):
                 return LostWorker(f"The update failed in copy {copy} of the model: {other}")
@@ -111,9 +111,9 @@ class Synchronised(nn.Module):
         return None
 
     def _make_equal(self) -> None:
-        if self.team.size == 1:
+        if self.group.size == 1:
             return
         # Buffers that are not saved follow from the config, and their size may differ between copies.
         saved = self.state_dict(keep_vars=True)
         buffers = [buffer for name, buffer in self.named_buffers() if name in saved]
-        copy_from_leader([*self.parameters(), *buffers], self.team)
+        copy_from_main([*self.parameters(), *buffers], self.group)

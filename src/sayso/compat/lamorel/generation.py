@@ -11,8 +11,8 @@ from sayso.compat.lamorel.calls import Text
 from sayso.compat.lamorel.passes import Calls
 from sayso.compat.lamorel.rows import Padded, tensors
 from sayso.compat.lamorel.wrapper import Wrapper
-from sayso.model.records import Ids
-from sayso.model.sampling import tempered
+from sayso.model.sampling import log_softmax_with_temperature
+from sayso.model.types import Ids
 
 MOST_ROWS = 16  # each keeps a whole vocabulary of scores for each new token
 
@@ -37,7 +37,7 @@ def generate(
     if not contexts:
         return []
     policy = wrapper.policy
-    prompts = [policy.codec.encode(ids, room=1)[0] for ids in wrapper.context_ids(contexts)]
+    prompts = [policy.token_rules.encode(ids, room=1)[0] for ids in wrapper.context_ids(contexts)]
     defaults = configured(policy.model.generation_config, options.get("generation_config"))
     settings = {key: value for key, value in (defaults | options).items() if value is not None}
     writer = _Writer(wrapper, options, settings)
@@ -59,7 +59,7 @@ class _Writer:
     def __init__(self, wrapper: Wrapper, options: dict[str, Any], settings: dict[str, Any]) -> None:
         """`settings` are the script's `options` over the model's defaults."""
         self.calls = Calls(wrapper.policy)
-        self.causal = self.calls.anatomy.encoder is None
+        self.causal = self.calls.model_parts.encoder is None
         self.pad = settings.get("pad_token_id", wrapper.pad_token)
         self.ends = torch.as_tensor(settings.get("eos_token_id", []), dtype=torch.long)
         self.options = options | {
@@ -93,7 +93,7 @@ class _Writer:
             out = model.generate(input_ids=ids, attention_mask=mask, **self.options)
         beams = out.get("beam_indices")
         # transformers' own normalize_logits is off by 1e-4 a token, with a large vocabulary.
-        steps = tuple(tempered(scores.float(), 1) for scores in out.scores)
+        steps = tuple(log_softmax_with_temperature(scores.float(), 1) for scores in out.scores)
         logprobs = model.compute_transition_scores(out.sequences, steps, beams)
         written = []
         for row, sequence in enumerate(out.sequences.cpu()):

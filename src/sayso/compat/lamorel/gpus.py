@@ -12,7 +12,7 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def assign_gpus(
-    settings: Settings, neighbours: Sequence[int], narrowed: bool = False
+    settings: Settings, neighbours: Sequence[int], top_k_top_p: bool = False
 ) -> dict[int, list[int]]:
     """The GPUs of each LLM process among `neighbours`, by rank. An empty list means the CPU.
 
@@ -23,7 +23,7 @@ def assign_gpus(
     return (
         _blocks(settings, neighbours)
         if isinstance(settings, SettingsV2)
-        else _listed(settings, neighbours, narrowed)
+        else _listed(settings, neighbours, top_k_top_p)
     )
 
 
@@ -47,7 +47,7 @@ def _blocks(settings: SettingsV2, neighbours: Sequence[int]) -> dict[int, list[i
     return {rank: list(range(index * block, index * block + used)) for index, rank in enumerate(ranks)}
 
 
-def _listed(settings: SettingsV3, neighbours: Sequence[int], narrowed: bool) -> dict[int, list[int]]:
+def _listed(settings: SettingsV3, neighbours: Sequence[int], top_k_top_p: bool) -> dict[int, list[int]]:
     setup, found = settings.distributed_setup_args, torch.cuda.device_count()
     assigned = {}
     for name, ranks in model_ranks(settings).items():
@@ -60,7 +60,7 @@ def _listed(settings: SettingsV3, neighbours: Sequence[int], narrowed: bool) -> 
                 for device in (entry if isinstance(entry, list) else [entry])
                 if isinstance(device, int)
             ]
-            if narrowed and len(ids) == found:
+            if top_k_top_p and len(ids) == found:
                 ids = list(range(found))
             if ids and max(ids) >= found:
                 raise UsageError(f"{key} asks for GPU {max(ids)}, but {_found()}. List those, or cpu.")

@@ -95,7 +95,7 @@ def _launch(config: Any, folder: Path, flags: list[str]) -> None:
             ["-m", "sayso.compat.lamorel.run", *arguments, *flags],
             workers=len(part.ranks),
             variables=_variables(settings, part, hydra.runtime.cwd),
-            meeting=part.meeting,
+            rendezvous=part.rendezvous,
             cwd=hydra.runtime.output_dir,
         )
 

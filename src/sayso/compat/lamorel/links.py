@@ -17,8 +17,8 @@ import torch.distributed as dist
 from sayso.compat.lamorel.gpus import VISIBLE
 from sayso.compat.lamorel.settings import TIMEOUT, Settings, SettingsV3, model_ranks, process_count
 from sayso.distributed.failure import LostWorker, WorkerError, broke_exchange
-from sayso.distributed.place import Place, find_place, launched, network_variables
-from sayso.distributed.team import Team
+from sayso.distributed.group import Group
+from sayso.distributed.ranks import RankInfo, find_rank_info, launched, network_variables
 from sayso.errors import UsageError
 
 FOR_EVER = 1e8  # seconds; an LLM process waits for the next call as long as its RL process lives
@@ -74,7 +74,7 @@ def connect(timeout: float = TIMEOUT) -> None:
             "A Caller needs its LLM processes. Start the script with: python -m lamorel_launcher.launch "
             "--config-path DIR --config-name NAME rl_script_args.path=SCRIPT"
         )
-    os.environ.update(network_variables(find_place().host))
+    os.environ.update(network_variables(find_rank_info().host))
     dist.init_process_group("gloo", timeout=timedelta(seconds=timeout))
 
 
@@ -84,7 +84,7 @@ class Groups:
 
     rl: Any  # the process group of the RL processes
     model: str | None  # the model that this process serves
-    copies: Team  # that model's processes
+    copies: Group  # that model's processes
     neighbours: list[int]  # the ranks that see the same GPUs
 
 
@@ -97,17 +97,17 @@ def form_groups(settings: Settings) -> Groups:
             "were launched. Change distributed_setup_args in the launcher's config, not in the script."
         )
     seat = (socket.gethostname(), os.environ.get(VISIBLE))
-    seats = Team(find_place(), dist.group.WORLD, None).gather(seat)
+    seats = Group(find_rank_info(), dist.group.WORLD, None).gather(seat)
     limit = timedelta(seconds=settings.timeout)
     rl = dist.new_group(list(range(settings.distributed_setup_args.n_rl_processes)), limit, "gloo")
     nccl = isinstance(settings, SettingsV3) and settings.distributed_setup_args.backend == "nccl"
-    model, copies = None, Team.alone()
+    model, copies = None, Group.alone()
     for name, ranks in model_ranks(settings).items():
         group = (
             dist.new_group(list(ranks), limit, "cpu:gloo,cuda:nccl" if nccl else "gloo") if ranks else None
         )
         if dist.get_rank() in ranks:
-            model, copies = name, Team(Place(ranks.index(dist.get_rank()), len(ranks)), group, None)
+            model, copies = name, Group(RankInfo(ranks.index(dist.get_rank()), len(ranks)), group, None)
             copies.gpu_group = group
     return Groups(rl, model, copies, [rank for rank, other in enumerate(seats) if other == seat])
 

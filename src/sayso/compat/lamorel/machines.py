@@ -8,12 +8,12 @@ from pathlib import Path
 from sayso.compat.lamorel.gpus import VISIBLE
 from sayso.compat.lamorel.settings import TIMEOUT, Accelerate, SettingsV2, SettingsV3, process_count
 from sayso.compat.lamorel.shares import shares
-from sayso.distributed.crew import Meeting
+from sayso.compat.launch.files import LaunchFile, read_launch_file
+from sayso.compat.launch.script import PORT
 from sayso.distributed.failure import LostWorker
-from sayso.distributed.group import open_store
-from sayso.distributed.launch_files import LaunchFile, read_launch_file
-from sayso.distributed.place import LOOPBACK, Place
-from sayso.distributed.script import PORT
+from sayso.distributed.ranks import LOOPBACK, RankInfo
+from sayso.distributed.rendezvous import open_store
+from sayso.distributed.workers import Rendezvous
 from sayso.errors import UsageError
 
 MEETING_TIMEOUT = 300.0  # for v0.2 configs without gloo_timeout
@@ -31,7 +31,7 @@ _ADVICE_V3 = (
 @dataclass(frozen=True)
 class Part:
     ranks: range
-    meeting: Meeting | None = None  # None for a free port on loopback
+    rendezvous: Rendezvous | None = None  # None for a free port on loopback
     timeout: float = TIMEOUT
     advice: str = ""  # empty where this is the only launcher
     experiment: str = ""
@@ -50,12 +50,16 @@ def part_v2(settings: SettingsV2, folder: Path) -> Part:
         )
     ranks, variables = shares(total, machines)[machine], _accelerate_variables(flags, file)
     if machines == 1:
-        meeting = Meeting(LOOPBACK, flags.main_process_port, total, 0) if flags.main_process_port else None
-        return Part(ranks, meeting, variables=variables)
+        rendezvous = (
+            Rendezvous(LOOPBACK, flags.main_process_port, total, 0) if flags.main_process_port else None
+        )
+        return Part(ranks, rendezvous, variables=variables)
     host = flags.main_process_ip or file.main_process_ip or LOOPBACK
-    meeting = Meeting(host, flags.main_process_port or file.main_process_port or PORT, total, ranks.start)
+    rendezvous = Rendezvous(
+        host, flags.main_process_port or file.main_process_port or PORT, total, ranks.start
+    )
     timeout = settings.gloo_timeout or MEETING_TIMEOUT
-    return Part(ranks, meeting, timeout, _ADVICE_V2.format(last=machines - 1), variables=variables)
+    return Part(ranks, rendezvous, timeout, _ADVICE_V2.format(last=machines - 1), variables=variables)
 
 
 def _accelerate_file(flags: Accelerate, folder: Path) -> LaunchFile:
@@ -107,7 +111,7 @@ def part_v3(settings: SettingsV3, held: ExitStack) -> Part:
         )
     experiment = str(setup.multinode_args.experiment_id)
     return Part(
-        range(rank, rank + 1), Meeting(host, port, total, rank), setup.init_timeout, advice, experiment
+        range(rank, rank + 1), Rendezvous(host, port, total, rank), setup.init_timeout, advice, experiment
     )
 
 
@@ -117,5 +121,5 @@ def _draw_rank(host: str, port: int, timeout: float, held: ExitStack) -> int:
     try:
         claim.bind((host, port))
     except OSError:
-        return open_store(Place(rank=1, host=host, port=port), timeout).add("lamorel/launchers", 1)
+        return open_store(RankInfo(rank=1, host=host, port=port), timeout).add("lamorel/launchers", 1)
     return 0

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from sayso.compat.lamorel.rows import Minibatch, Padded, Rows, tensors
 from sayso.model import LanguageModel
-from sayso.model.patches import Patch, patched
+from sayso.model.packing.patches import Patch, patched
 
 Passed = tuple[Any, dict[str, Any]]  # the model's output, and the inputs as heads see them
 _CROSS_PROJECTION = re.compile(r"(EncDecAttention|encoder_attn)\.[kv](_proj)?$")
@@ -42,8 +42,8 @@ class Calls:
         self.device = policy.device
         self.start = policy.network.start
         self.runner = policy.network.runner
-        self.anatomy = policy.network.anatomy
-        self.takes = inspect.signature(self.anatomy.base.forward).parameters
+        self.model_parts = policy.network.model_parts
+        self.takes = inspect.signature(self.model_parts.base.forward).parameters
         adapters = getattr(self.model, "peft_config", {}).values()
         self.prompted = any(config.is_prompt_learning for config in adapters)  # it has virtual tokens
 
@@ -51,7 +51,7 @@ class Calls:
         if past is not None:  # transformers is renaming the argument
             inputs["cache" if "cache" in self.takes else "past_key_values"] = past
         # A block that ran again would append to its cache again.
-        recompute = self.anatomy.wants_checkpointing and torch.is_grad_enabled() and past is None
+        recompute = self.model_parts.wants_checkpointing and torch.is_grad_enabled() and past is None
         with self.runner.running(partial(patched, patches), recompute, None):
             return module(**inputs, use_cache=past is not None, return_dict=True)
 
@@ -101,7 +101,7 @@ class Past(DynamicCache):
 
 
 def _keeps_only_keys_and_values(policy: LanguageModel) -> bool:
-    base = policy.network.anatomy.base
+    base = policy.network.model_parts.base
     recurrent = any(isinstance(module, torch.nn.Conv1d) for module in base.modules())
     if recurrent or not base._supports_default_dynamic_cache():
         return False
@@ -159,7 +159,7 @@ def _causal_from_cache(calls: Calls, encoded: Encodings, minibatch: Minibatch) -
 
 def _encode_sources(calls: Calls, contexts: list[Padded]) -> list[Tensor]:
     ids, mask = tensors(contexts, calls.device)
-    return [calls.run(calls.anatomy.encoder, input_ids=ids, attention_mask=mask)[0].to(calls.device)]
+    return [calls.run(calls.model_parts.encoder, input_ids=ids, attention_mask=mask)[0].to(calls.device)]
 
 
 def _seq2seq(calls: Calls, encoded: Encodings | None, minibatch: Minibatch) -> Passed:
@@ -198,7 +198,7 @@ def _projecting_once(calls: Calls, minibatch: Minibatch) -> list[Patch]:
         return projected.index_select(0, torch.tensor(places, device=projected.device))
 
     found = [
-        module for name, module in calls.anatomy.decoder.named_modules() if _CROSS_PROJECTION.search(name)
+        module for name, module in calls.model_parts.decoder.named_modules() if _CROSS_PROJECTION.search(name)
     ]
     return [
         (module, "forward", partial(project, module.forward)) for module in found if len(rows) < len(places)

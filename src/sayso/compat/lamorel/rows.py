@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sayso.compat.lamorel.calls import Options
 from sayso.errors import UsageError
-from sayso.model.records import Encoded, Ids
-from sayso.model.sampling import tempered
+from sayso.model.sampling import log_softmax_with_temperature
+from sayso.model.types import Encoded, Ids
 
 
 class Padded(NamedTuple):
@@ -62,7 +62,11 @@ class Minibatch:
             for step, token in enumerate(candidate)
         ]
         rows, positions, tokens = torch.tensor(places, dtype=torch.long, device=logits.device).view(-1, 3).T
-        logprobs = tempered(logits[rows, positions].float(), 1).gather(1, tokens[:, None])[:, 0].cpu()
+        logprobs = (
+            log_softmax_with_temperature(logits[rows, positions].float(), 1)
+            .gather(1, tokens[:, None])[:, 0]
+            .cpu()
+        )
         return torch.stack([own.sum() for own in logprobs.split([len(each) for each in self.candidates])])
 
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from sayso.compat.departed import restore_departed_names
 from sayso.compat.lamorel import caller
 from sayso.compat.lamorel.handover import Handover, handover
 from sayso.compat.lamorel.links import connect
+from sayso.compat.removed_apis import restore_removed_apis
 from sayso.distributed.failure import LostWorker
-from sayso.distributed.team import join
+from sayso.distributed.group import join
 from sayso.distributed.worker import run_as_main
 from sayso.errors import UsageError
 
@@ -32,8 +32,8 @@ def add_stand_ins() -> None:
 def await_other_launchers(given: Handover) -> None:
     """A roll call that names who is missing. The team ends here, since LLM processes exit on their own."""
     try:
-        with join(given.meeting_timeout) as team:
-            experiments = team.gather(given.experiment)
+        with join(given.meeting_timeout) as group:
+            experiments = group.gather(given.experiment)
     except LostWorker as error:
         raise LostWorker(f"{error}\n{given.advice}") from None
     if len(set(experiments)) > 1:
@@ -51,7 +51,7 @@ def run(arguments: list[str]) -> None:
         logging.getLogger(client).setLevel(logging.WARNING)
     connect()
     add_stand_ins()
-    restore_departed_names()
+    restore_removed_apis()
     try:
         run_as_main(arguments)
     except Exception as error:

@@ -80,27 +80,27 @@ class Server:
 
     def _update_together(self, updates: list[tuple[int, Update]]) -> None:
         """All copies take the same number of turns, whatever the number of their clients."""
-        team = self.module.team
-        sizes = team.gather([len(update["contexts"]) for _, update in updates])
+        group = self.module.group
+        sizes = group.gather([len(update["contexts"]) for _, update in updates])
         for turn in range(max(map(len, sizes))):
             client, update = updates[turn] if turn < len(updates) else (None, {"contexts": []})
             counts = [own[turn] if turn < len(own) else 0 for own in sizes]
             if any(counts) and not all(counts):
                 update = self._own_or_borrowed(client, update)
-            weight = counts[team.rank] / sum(counts) if any(counts) else None
+            weight = counts[group.rank] / sum(counts) if any(counts) else None
             answer = pack(None) if weight is None else self._attempt(partial(self._update, update, weight))
             if client is not None:
                 send(answer, client, FOR_EVER)
 
     def _own_or_borrowed(self, client: int | None, update: Update) -> Update:
         """A copy with no share repeats another's at no weight, to keep the script's optimiser in step."""
-        team = self.module.team
-        busy = [pair for pair in team.gather((client, update)) if pair[1]["contexts"]]
+        group = self.module.group
+        busy = [pair for pair in group.gather((client, update)) if pair[1]["contexts"]]
         choices = [other for owner, other in busy if owner == client] or [other for _, other in busy]
-        return update if update["contexts"] else choices[team.rank % len(choices)]
+        return update if update["contexts"] else choices[group.rank % len(choices)]
 
     def _update(self, update: Update, weight: float) -> Any:
-        with self.module.updating(weight):
+        with self.module.gradients(weight):
             return self.updater.perform_update(**update)
 
     def _attempt(self, work: Callable[[], Any]) -> bytes:

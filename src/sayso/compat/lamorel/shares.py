@@ -33,8 +33,8 @@ def divide(candidate_counts: Sequence[int], workers: int) -> list[list[Portion]]
         return [[(index, slice(None)) for index in share] for share in shares(len(candidate_counts), workers)]
     return [
         [(index, slice(share.start, share.stop))] if share else []
-        for index, team in enumerate(shares(workers, len(candidate_counts)))
-        for share in shares(candidate_counts[index], len(team))
+        for index, group in enumerate(shares(workers, len(candidate_counts)))
+        for share in shares(candidate_counts[index], len(group))
     ]
 
 

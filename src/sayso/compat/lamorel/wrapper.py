@@ -17,7 +17,7 @@ from sayso.compat.lamorel.settings import ModelV2, ModelV3
 from sayso.compat.lamorel.shares import join_rows
 from sayso.errors import UsageError
 from sayso.model import LanguageModel, load
-from sayso.model.records import Encoded, Ids
+from sayso.model.types import Encoded, Ids
 
 
 class Wrapper(nn.Module):
@@ -77,7 +77,9 @@ class Wrapper(nn.Module):
             return [{} for _ in contexts]
         policy = self.policy
         own_ids = [[self._ids(candidate) for candidate in own] for own in candidates]
-        batch = policy.codec.encode_batch(self.context_ids(contexts), own_ids, options.add_eos_on_candidates)
+        batch = policy.token_rules.encode_batch(
+            self.context_ids(contexts), own_ids, options.add_eos_on_candidates
+        )
         with torch.set_grad_enabled(bool(options.require_grad) and torch.is_grad_enabled()):
             if set(keys) == {SCORE}:
                 scores = policy.forward([ids for ids, _ in batch], [own for _, own in batch]).scores

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sayso.algorithms.advantages import finite_rewards
 from sayso.compat.classic.sampling import Ids
 from sayso.errors import UsageError
+from sayso.functional.advantages import finite_rewards
 
 
 @dataclass(frozen=True)

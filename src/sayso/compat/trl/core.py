@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from transformers import set_seed
 
-from sayso.algorithms import whiten
-from sayso.algorithms.statistics import Moments
-from sayso.algorithms.statistics import masked_mean as mean_where
-from sayso.algorithms.statistics import masked_variance as masked_var
-from sayso.compat.departed import top_k_top_p_filtering
+from sayso.compat.removed_apis import top_k_top_p_filtering
+from sayso.functional import whiten
+from sayso.functional.statistics import Moments
+from sayso.functional.statistics import masked_mean as mean_where
+from sayso.functional.statistics import masked_variance as masked_var
 
 __all__ = [
     "LengthSampler",

@@ -22,7 +22,7 @@ from sayso.compat.classic.loading import (
 )
 from sayso.errors import UsageError
 from sayso.model.adapters import frozen_copy
-from sayso.model.anatomy import Anatomy, blocks_of
+from sayso.model.packing.model_parts import ModelParts, blocks_of
 
 _HEAD_OPTIONS = ("summary_dropout_prob", "v_head_init_strategy", "v_head_initializer_range")
 _REWARD_ADAPTER = "reward_adapter"
@@ -205,7 +205,7 @@ def _block_name(model: Any, index: int, pattern: str | None) -> str:
         names = [pattern.format(layer=index)]
     else:
         body = model.body if isinstance(model, HeadedModel) else model
-        blocks = blocks_of(Anatomy(body).decoder)[index:][:1]
+        blocks = blocks_of(ModelParts(body).decoder)[index:][:1]
         names = [name for name, module in model.named_modules() if module in blocks]
     if index < 0 or not any(f"{block}." in name for block in names for name, _ in model.named_parameters()):
         raise UsageError(f"num_shared_layers is {index}, but the model has no block {pattern or index!r}.")

@@ -14,7 +14,6 @@ from accelerate.utils import ProjectConfiguration
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from sayso.algorithms.statistics import Moments
 from sayso.compat.classic import tracking
 from sayso.compat.classic.checks import refuse_unknown
 from sayso.compat.classic.engine import Engine, make_accelerator
@@ -27,6 +26,7 @@ from sayso.compat.trl.models import PreTrainedModelWrapper, freeze_before, uploa
 from sayso.compat.trl.ppo_config import PPOConfig
 from sayso.compat.trl.step import Stepper
 from sayso.errors import UsageError
+from sayso.functional.statistics import Moments
 
 log = logging.getLogger("sayso")
 
@@ -77,13 +77,13 @@ class PPOTrainer:
         )
         self.kl_ctl = KLWeight(config.init_kl_coef)
         accumulation = engine.launch.accumulation or config.gradient_accumulation_steps
-        if engine.team.leads:
-            engine.launch.check_batch(config.mini_batch_size, accumulation, engine.team.size)
+        if engine.group.is_main:
+            engine.launch.check_batch(config.mini_batch_size, accumulation, engine.group.size)
         updates = Updates(engine, self.optimizer, accumulation, engine.launch.clip or config.max_grad_norm)
         self._stepper = Stepper(config, engine, updates, self.kl_ctl)
         self.current_step = 0
         self._best_score = -np.inf
-        self._describe_run(engine.team.size)
+        self._describe_run(engine.group.size)
 
     def _describe_run(self, processes: int) -> None:
         config = self.config
@@ -202,7 +202,7 @@ class PPOTrainer:
         columns = columns_to_log if self.config.log_with == "wandb" else ()
         refuse_unknown(columns, batch, "columns_to_log: the batch")
         own = list(zip(*(batch[name] for name in columns), map(float, rewards), strict=True))
-        rows = [list(row) for share in self._engine.team.gather(own) for row in share]
+        rows = [list(row) for share in self._engine.group.gather(own) for row in share]
         all_rewards = torch.tensor([row[-1] for row in rows])
         moments = Moments.of(all_rewards)
         logs: dict[str, Any] = {"env/reward_mean": moments.mean, "env/reward_std": moments.deviation}
@@ -211,7 +211,7 @@ class PPOTrainer:
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """The main process writes the model, the tokenizer and a model card. It needs no other process."""
-        if not self._engine.team.leads:
+        if not self._engine.group.is_main:
             return
         self.model.save_pretrained(save_directory)
         self.tokenizer.save_pretrained(save_directory)

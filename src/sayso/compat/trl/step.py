@@ -11,9 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sayso.algorithms import adapt_kl_weight, kl_estimate, whiten
-from sayso.algorithms.rewards import on_last_token, scale_scores
-from sayso.algorithms.statistics import Moments, masked_mean, masked_variance
 from sayso.compat.classic import ppo
 from sayso.compat.classic.engine import Engine
 from sayso.compat.classic.ppo import KLWeight, Measured, Replies, lay_out
@@ -22,7 +19,10 @@ from sayso.compat.classic.updates import Updates
 from sayso.compat.trl.batch import Batch
 from sayso.compat.trl.core import masked_whiten
 from sayso.compat.trl.ppo_config import PPOConfig
-from sayso.model import updating
+from sayso.functional import adapt_kl_weight, kl_estimate, whiten
+from sayso.functional.rewards import on_last_token, scale_scores
+from sayso.functional.statistics import Moments, masked_mean, masked_variance
+from sayso.model import gradients
 
 Stats = dict[str, Any]
 
@@ -58,7 +58,7 @@ class Stepper:
 
     def _scaled(self, scores: Tensor) -> Tensor:
         if self.config.use_score_scaling:
-            self.scores_seen = sum(self.engine.team.gather(Moments.of(scores)), self.scores_seen)
+            self.scores_seen = sum(self.engine.group.gather(Moments.of(scores)), self.scores_seen)
             scores = scale_scores(scores, self.scores_seen, centre=self.config.use_score_norm)
         clip = self.config.score_clip
         return scores if clip is None else scores.clamp(-clip, clip)
@@ -119,25 +119,25 @@ class Stepper:
                 records += self.engine.together(group, self._backward)
                 self.updates.count(len(group))
             if config.early_stopping:
-                drift = fmean(self.engine.team.gather(records[-1]["ppo/policy/policykl"]))
+                drift = fmean(self.engine.group.gather(records[-1]["ppo/policy/policykl"]))
                 if drift > 1.5 * config.target_kl:
                     break
         return records
 
     def _backward(self, minibatches: list[Replies]) -> list[Stats]:
         """A minibatch's mean ratio is known only after its pass, so a rejection costs a second one."""
-        parameters, weight = list(self.engine.model.parameters()), self.updates.share / self.engine.team.size
-        earlier = updating.take_gradients(parameters)
+        parameters, weight = list(self.engine.model.parameters()), self.updates.share / self.engine.group.size
+        earlier = gradients.take_gradients(parameters)
         measured = ppo.backward(
             self.engine, minibatches, [weight] * len(minibatches), self.config, entropy=True
         )
         records = [self._record(*pair) for pair in zip(minibatches, measured, strict=True)]
         kept = [each for each, record in zip(minibatches, records, strict=True) if record.pop("accepted")]
         if len(kept) < len(minibatches):
-            updating.take_gradients(parameters)
+            gradients.take_gradients(parameters)
             if kept:
                 ppo.backward(self.engine, kept, [weight] * len(kept), self.config)
-        updating.add_gradients(parameters, earlier)
+        gradients.add_gradients(parameters, earlier)
         return records
 
     def _record(self, old: Replies, new: Measured) -> Stats:
@@ -175,7 +175,7 @@ class Stepper:
     def _over_processes(self, stats: Stats) -> Stats:
         """Numbers are averaged over the processes. Arrays describe this one's batch."""
         arrays = {key: value.numpy() for key, value in stats.items() if np.ndim(value)}
-        shares = self.engine.team.gather(
+        shares = self.engine.group.gather(
             {key: float(value) for key, value in stats.items() if key not in arrays}
         )
         return arrays | {key: fmean(share[key] for share in shares) for key in shares[0]}
@@ -189,7 +189,7 @@ class Stepper:
                 stacklevel=1,
             )
         if config.adap_kl_ctrl:
-            samples = config.batch_size * self.engine.team.size
+            samples = config.batch_size * self.engine.group.size
             weight.value = adapt_kl_weight(weight.value, kl, config.target, config.horizon, samples)
 
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from sayso.compat.classic.sampling import Ids
 from sayso.compat.trlx.data.configs import TRLConfig
 from sayso.errors import UsageError
-from sayso.model.sources import reading
+from sayso.model.hub import reading
 
 log = logging.getLogger("sayso")
 

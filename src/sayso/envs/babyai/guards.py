@@ -8,8 +8,7 @@ from typing import Any
 from minigrid.envs.babyai.core.roomgrid_level import RoomGridLevel
 from minigrid.utils.baby_ai_bot import BabyAIBot
 
-from sayso.envs.options import whole_number
-from sayso.errors import UsageError
+from sayso.errors import UsageError, whole_number
 
 # In random numbers: for one layout, and for all the layouts of one reset. Sixteen objects in a room are
 # so seldom all reachable that a reset takes some 50,000.

@@ -20,8 +20,7 @@ from minigrid.envs.babyai.core.verifier import (
 from minigrid.envs.babyai.goto import GoToLocal
 
 from sayso.envs.babyai.sentences import get_speaker
-from sayso.envs.options import one_of, whole_number
-from sayso.errors import UsageError
+from sayso.errors import UsageError, one_of, whole_number
 
 TASKS = ("goto", "pickup", "putnext", "sequence", "unlock")
 HELD_OUT = frozenset(

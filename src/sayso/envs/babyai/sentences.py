@@ -6,7 +6,7 @@ from typing import Any
 
 from minigrid.core.constants import IDX_TO_COLOR, IDX_TO_OBJECT
 
-from sayso.envs.options import one_of
+from sayso.errors import one_of
 
 LANGUAGES = ("en", "fr")
 WORDINGS = ("original", "corrected")

@@ -13,8 +13,7 @@ from sayso.envs.babyai.sentences import get_speaker
 from sayso.envs.babyai.snapshot import grid_string
 from sayso.envs.babyai.vocabulary import action_names, word_replacer
 from sayso.envs.contract import AnyText, Transition
-from sayso.envs.options import one_of
-from sayso.errors import UsageError
+from sayso.errors import UsageError, one_of
 
 TEXT_OPTIONS = ("language", "wording", "actions", "words", "symbolic")
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sayso.envs.babyai.sentences import FRENCH
-from sayso.envs.options import one_of
-from sayso.errors import UsageError
+from sayso.errors import UsageError, one_of
 
 # The last three are useless on purpose.
 _ACTIONS = {

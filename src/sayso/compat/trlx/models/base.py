@@ -20,7 +20,7 @@ from sayso.compat.classic.loading import (
 from sayso.compat.trlx.data.configs import ModelConfig
 from sayso.errors import UsageError
 from sayso.model.adapters import freeze_below
-from sayso.model.anatomy import Anatomy, blocks_of
+from sayso.model.packing.model_parts import ModelParts, blocks_of
 
 HEAD_PREFIXES = ("v_head.", "ilql_heads.", "value_branch.")
 
@@ -86,9 +86,9 @@ def freeze(body: Any, unfrozen: int) -> None:
         return
     if not isinstance(unfrozen, int) or unfrozen < 0:
         raise UsageError(f"model.num_layers_unfrozen is {unfrozen!r}. It must be -1 or a number of blocks.")
-    anatomy = Anatomy(body)
-    blocks = blocks_of(anatomy.decoder)
-    freeze_below(anatomy, min(max(unfrozen, 1), len(blocks)))
+    model_parts = ModelParts(body)
+    blocks = blocks_of(model_parts.decoder)
+    freeze_below(model_parts, min(max(unfrozen, 1), len(blocks)))
     output = body.get_output_embeddings()
     if not unfrozen:
         blocks[-1].requires_grad_(False)  # which leaves the final norm

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sayso.algorithms import guided_logits
 from sayso.compat.classic.sampling import Guide, Job, Settings, write
 from sayso.compat.trlx.data.method_configs import ILQLConfig
 from sayso.compat.trlx.generation import joined, unpadded
 from sayso.compat.trlx.models.base import PlainModel, make_head
 from sayso.errors import UsageError
+from sayso.functional import guided_logits
 from sayso.model import load
 
 __all__ = ["ILQLConfig"]

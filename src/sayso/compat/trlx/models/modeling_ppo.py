@@ -9,7 +9,7 @@ from sayso.compat.trlx.data.method_configs import PPOConfig
 from sayso.compat.trlx.models.base import PlainModel, make_head
 from sayso.errors import UsageError
 from sayso.model.adapters import freeze_below
-from sayso.model.anatomy import Anatomy, blocks_of
+from sayso.model.packing.model_parts import ModelParts, blocks_of
 
 __all__ = ["PPOConfig"]
 
@@ -37,13 +37,13 @@ class ValueModel(PlainModel):
 
 def _branch(body: Any, count: int) -> Any:
     """A second model, with its own top blocks and final norm. The other weights are the policy's very own."""
-    blocks = len(blocks_of(Anatomy(body).decoder))
+    blocks = len(blocks_of(ModelParts(body).decoder))
     if not 0 < count <= blocks:
         raise UsageError(f"method.num_value_layers_unfrozen is {count}, but the model has {blocks} blocks.")
     if hasattr(body, "peft_config"):
         raise UsageError("method.num_value_layers_unfrozen is not supported with peft_config.")
     branch = copy.deepcopy(body).requires_grad_(True)
-    freeze_below(Anatomy(branch), count)
+    freeze_below(ModelParts(branch), count)
     for name, weight in list(branch.named_parameters(remove_duplicate=False)):
         if not weight.requires_grad:
             owner, _, attribute = name.rpartition(".")

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sayso.algorithms import ilql_terms, whiten
 from sayso.compat.classic.sampling import Guide, Settings
 from sayso.compat.trlx.data.configs import ModelConfig
 from sayso.compat.trlx.data.method_configs import ILQLConfig
 from sayso.compat.trlx.models.modeling_ilql import ILQLModel
 from sayso.compat.trlx.trainer.accelerate_sft_trainer import ExampleTrainer
 from sayso.compat.trlx.trainer.base import Stats
+from sayso.functional import ilql_terms, whiten
 from sayso.model import Output
 
 _HEAD_OUTPUTS = 2**27  # in one microbatch, since each token has several numbers for every word

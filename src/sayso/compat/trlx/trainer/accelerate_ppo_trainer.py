@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sayso.algorithms import adapt_kl_weight, kl_estimate, whiten
-from sayso.algorithms.statistics import Moments
 from sayso.compat.classic import ppo
 from sayso.compat.classic.ppo import KLWeight, Measured, Replies, lay_out
 from sayso.compat.classic.sampling import Guide, Settings
+from sayso.compat.launch.files import launch_settings
 from sayso.compat.trlx.data.configs import ModelConfig, TRLConfig
 from sayso.compat.trlx.data.method_configs import PPOConfig
 from sayso.compat.trlx.models.modeling_ppo import ValueModel
 from sayso.compat.trlx.task import Task
 from sayso.compat.trlx.texts import Prompt, Reply
 from sayso.compat.trlx.trainer.base import Stats, Trainer, averaged
-from sayso.distributed.launch_files import launch_settings
 from sayso.errors import UsageError
+from sayso.functional import adapt_kl_weight, kl_estimate, whiten
+from sayso.functional.statistics import Moments
 
 Rollout = dict[str, list[Any]]  # under trlx's names: query_tensor, response_tensor, logprobs, values, rewards
 
@@ -57,7 +57,7 @@ class AcceleratePPOTrainer(Trainer):
         held, options = self.progress.held, self.method.gen_experience_kwargs or self.gen_kwargs
         rollouts: list[Rollout] = []
         records = []
-        while len(rollouts) < self.method.num_rollouts * self.engine.team.size:
+        while len(rollouts) < self.method.num_rollouts * self.engine.group.size:
             random = self.random("rollouts", held["chunks"])
             replies = self.sampler.replies(self._next_chunk(), options, random, mark_end=True)
             found, stats = self._experience(replies)
@@ -67,13 +67,13 @@ class AcceleratePPOTrainer(Trainer):
         held |= {"rollouts": rollouts, "kl": stats.pop("kl")}
         stats |= {"policy/sqrt_kl": math.sqrt(max(held["kl"], 0)), "kl_ctl_value": held["kl_weight"]}
         self.reporter.log(stats, self.progress.step)
-        if (folder := self.config.train.rollout_logging_dir) and self.engine.team.leads:
+        if (folder := self.config.train.rollout_logging_dir) and self.engine.group.is_main:
             Path(folder).mkdir(parents=True, exist_ok=True)
             Path(folder, f"epoch-{self.progress.epoch}.json").write_text(json.dumps(rollouts))
 
     def _next_chunk(self) -> list[Prompt]:
         """The prompts go round in passes, each shuffled afresh."""
-        held, size = self.progress.held, int(self.method.chunk_size) * self.engine.team.size
+        held, size = self.progress.held, int(self.method.chunk_size) * self.engine.group.size
         number, place = divmod(held["chunks"], math.ceil(len(self.prompts) / size))
         held["chunks"] += 1
         return [self.prompts[row] for row in self.shuffled(len(self.prompts), size, "prompts", number)[place]]

@@ -29,7 +29,7 @@ from sayso.compat.trlx.trainer import saving
 from sayso.compat.trlx.trainer.progress import Progress
 from sayso.compat.trlx.trainer.reporting import Reporter, available_tracker
 from sayso.compat.trlx.trainer.sampler import Sampler, total
-from sayso.training.seeds import derive
+from sayso.seeds import derive_seed
 
 Stats = dict[str, float]
 
@@ -59,15 +59,15 @@ class Trainer:
         self.engine = engine = Engine(
             self.model, self.tokenizer, self.accelerator, self.model.heads(), critic=critic
         )
-        set_seed(train.seed + engine.team.rank)
+        set_seed(train.seed + engine.group.rank)
         self.opt, self.scheduler = build_optimizer(config, engine)
-        self.minibatch_size = int(train.minibatch_size or train.batch_size) * engine.team.size
+        self.minibatch_size = int(train.minibatch_size or train.batch_size) * engine.group.size
         # A launch file counts minibatches, and an update takes whole batches.
         batches = math.ceil((engine.launch.accumulation or 1) * self.minibatch_size / self.batch_size)
         self.updates = Updates(engine, self.opt, batches, engine.launch.clip)
-        each = self.minibatch_size // engine.team.size
-        if engine.team.leads:
-            engine.launch.check_batch(each, batches * train.batch_size // each, engine.team.size)
+        each = self.minibatch_size // engine.group.size
+        if engine.group.is_main:
+            engine.launch.check_batch(each, batches * train.batch_size // each, engine.group.size)
         self.sampler = Sampler(engine, self.texts, task, self.translate)
         self.reporter = Reporter(config, self.accelerator)
 
@@ -98,7 +98,7 @@ class Trainer:
         return int(min(self.config.train.total_steps, self.config.train.epochs * batches))
 
     def random(self, *purpose: Any) -> np.random.Generator:
-        return np.random.default_rng(derive(self.config.train.seed, *purpose))
+        return np.random.default_rng(derive_seed(self.config.train.seed, *purpose))
 
     def shuffled(self, count: int, size: int, *purpose: Any) -> list[list[int]]:
         order = self.random(*purpose).permutation(count).tolist()
@@ -190,7 +190,7 @@ class Trainer:
 
     def save_pretrained(self, directory: str | os.PathLike[str] | None = None, **options: Any) -> None:
         """The main process writes the model and the tokenizer. It needs no other process."""
-        if self.engine.team.leads:
+        if self.engine.group.is_main:
             directory = directory or Path(self.config.train.checkpoint_dir, "hf_model")
             self.model.save_pretrained(directory, **options)
             self.tokenizer.save_pretrained(directory)

@@ -19,9 +19,9 @@ class Sampler:
     """Apart from `write`, every process makes each call, with the same arguments and results."""
 
     def __init__(self, engine: Engine, texts: Texts, task: Task, translate: Translate) -> None:
-        self.engine, self.team, self.texts, self.task, self.translate = (
+        self.engine, self.group, self.texts, self.task, self.translate = (
             engine,
-            engine.team,
+            engine.group,
             texts,
             task,
             translate,
@@ -39,9 +39,9 @@ class Sampler:
         mark_end: bool,
     ) -> list[Reply]:
         """Each prompt has a seed of its own, so the number of processes changes nothing."""
-        seeds, size = random.integers(2**62, size=len(prompts)).tolist(), self.team.size
-        own = slice(self.team.rank, None, size)
-        shares = self.team.gather(self.write([prompt.ids for prompt in prompts[own]], options, seeds[own]))
+        seeds, size = random.integers(2**62, size=len(prompts)).tolist(), self.group.size
+        own = slice(self.group.rank, None, size)
+        shares = self.group.gather(self.write([prompt.ids for prompt in prompts[own]], options, seeds[own]))
         return [
             self.texts.reply(each, shares[i % size][i // size], mark_end) for i, each in enumerate(prompts)
         ]
@@ -53,7 +53,7 @@ class Sampler:
     def rewards(self, replies: Sequence[Reply], texts_only: bool = False) -> list[Any]:
         """For each reply a float, or a list of per-token floats."""
         rewards = None
-        if self.team.leads and self.task.reward_fn:
+        if self.group.is_main and self.task.reward_fn:
             full = {**self._arguments(replies), "tokenizer": self.texts.tokenizer}
             found = self.task.reward_fn(**(self.texts.columns(replies) if texts_only else full))
             if not isinstance(found, Sequence) and not np.ndim(found):
@@ -63,11 +63,11 @@ class Sampler:
             if len(found) != len(replies):
                 raise UsageError(f"reward_fn returned {len(found)} rewards for {len(replies)} samples.")
             rewards = checked_rewards("reward_fn", found, per_token=True)
-        return self.team.broadcast(rewards) or []
+        return self.group.broadcast(rewards) or []
 
     def metrics(self, replies: Sequence[Reply]) -> dict[str, float]:
         means = {}
-        if self.team.leads and self.task.metric_fn:
+        if self.group.is_main and self.task.metric_fn:
             found = self.task.metric_fn(**self._arguments(replies))
             try:
                 means = {f"metrics/{name}": _mean(values) for name, values in found.items()}
@@ -75,7 +75,7 @@ class Sampler:
                 raise UsageError(
                     f"metric_fn must return a dict of numbers or of lists of them: {error}"
                 ) from error
-        return self.team.broadcast(means)
+        return self.group.broadcast(means)
 
 
 def _mean(values: Any) -> float:

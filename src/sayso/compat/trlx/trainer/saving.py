@@ -12,10 +12,10 @@ from torch import Tensor
 
 from sayso.compat.classic.loading import TRLX_PREFIX, stored_weights
 from sayso.compat.trlx.models.base import HEAD_PREFIXES
-from sayso.distributed.state import copy_into
+from sayso.distributed.tensors import copy_into
 from sayso.errors import UsageError
-from sayso.training.checkpoints import MOMENTS, STATE, WEIGHTS, Checkpoint, Checkpoints, Snapshot
-from sayso.training.weights import copied
+from sayso.runs.checkpoints import MOMENTS, STATE, WEIGHTS, Checkpoint, Checkpoints, Snapshot
+from sayso.training.checkpointing import copied
 
 if TYPE_CHECKING:
     from sayso.compat.trlx.trainer.base import Trainer
@@ -31,7 +31,7 @@ def _changing(trainer: "Trainer") -> dict[str, Tensor]:
 
 
 def _snapshot(trainer: "Trainer") -> Snapshot:
-    weights, team = _changing(trainer), trainer.engine.team
+    weights, group = _changing(trainer), trainer.engine.group
     moments = {
         f"{name}/{kind}": value
         for name, weight in weights.items()
@@ -49,17 +49,17 @@ def _snapshot(trainer: "Trainer") -> Snapshot:
             "schedule": trainer.scheduler.last_epoch,
         },
     }
-    return Snapshot(state, copied(weights, team), copied(tensors, team))
+    return Snapshot(state, copied(weights, group), copied(tensors, group))
 
 
 def save(trainer: "Trainer", folder: Path) -> None:
     """Everything is written aside first, so that a failure leaves the folder's last checkpoint whole."""
     engine = trainer.engine
     engine.refresh_whole_copy()
-    if not (engine.team.leads or engine.sharded):
+    if not (engine.group.is_main or engine.sharded):
         return
     snapshot = _snapshot(trainer) if trainer.config.train.save_optimizer else None
-    if not engine.team.leads:
+    if not engine.group.is_main:
         return
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".unfinished") as scratch:
@@ -79,7 +79,7 @@ def save(trainer: "Trainer", folder: Path) -> None:
 
 @torch.no_grad()
 def load(trainer: "Trainer", folder: Path) -> None:
-    trainer.engine.team.gather(None)  # the main process may still be writing it
+    trainer.engine.group.gather(None)  # the main process may still be writing it
     if not folder.is_dir():
         raise UsageError(f"There is no checkpoint folder {folder}.")
     if (folder / WEIGHTS).exists() or (folder / MOMENTS).exists():

@@ -1,0 +1,1 @@
+"""What the `sayso` command and the top-level functions do."""

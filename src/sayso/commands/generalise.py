@@ -1,0 +1,150 @@
+"""GLAM's generalisation tests: one agent, on levels, words and prompts that it was not trained on."""
+
+import copy
+import functools
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from sayso.commands.api import on_workers
+from sayso.commands.checks import check_playing
+from sayso.config.loading import Override
+from sayso.config.schema import Config, template_of
+from sayso.envs.contract import EVALUATION_SEEDS
+from sayso.errors import UsageError, one_of, whole_number
+from sayso.runs.source import ModelSource, find_source
+
+_PLAIN = ": {goal}\n{history}Observation: {observation}\nAction: "
+_REWORDED = {
+    "glam": {"would-like": "glam-would-like", "have-to": "glam-have-to", "french": "glam-fr"},
+    "plain": {
+        "would-like": "I would like the agent to" + _PLAIN,
+        "have-to": "You have to" + _PLAIN,
+        "french": "But" + _PLAIN,
+    },
+}
+# The other options of a run's environment belong to its own level.
+_KEPT_OPTIONS = ("wording", "actions")
+
+
+@dataclass(frozen=True)
+class Change:
+    level: str = "MixedTrainLocal"
+    options: dict[str, str] = field(default_factory=dict)
+    reworded: bool = False
+    paper: float | None = None  # the success of GLAM's Flan-T5 large, read from the paper's figure
+
+
+TESTS = {
+    "no-change": Change(paper=0.89),
+    "unseen-combinations": Change("MixedTestLocal"),
+    "unseen-nouns": Change(options={"words": "unseen-nouns"}, paper=0.87),
+    "unseen-adjectives": Change(options={"words": "unseen-adjectives"}),
+    "invented-nouns": Change(options={"words": "invented-nouns"}),
+    "invented-adjectives": Change(options={"words": "invented-adjectives"}),
+    "invented-words": Change(options={"words": "invented"}, paper=0.77),
+    "would-like": Change(reworded=True),
+    "have-to": Change(reworded=True),
+    "composition": Change("PickUpSeqPickUpLocal", paper=0.12),
+    "synonyms": Change(options={"actions": "synonyms"}, paper=0.12),
+    "second-synonyms": Change(options={"actions": "second-synonyms"}),
+    "english": Change("GoToLocal"),
+    "french": Change("GoToFrench", reworded=True, paper=0.01),
+}
+
+
+def measure(
+    source: str,
+    overrides: Sequence[Override],
+    names: Sequence[str],
+    episodes: int,
+    greedy: bool,
+    checkpoint: str,
+) -> dict[str, Any]:
+    """For each test, what `sayso.evaluate` gives. The model is loaded once."""
+    whole_number("episodes", episodes, least=1, most=1_000_000)
+    origin = find_source(source, overrides, checkpoint)
+    tests = plan(origin.config, names)
+    job = functools.partial(_play_as_worker, origin=origin, tests=tests, episodes=episodes, greedy=greedy)
+    return on_workers(job, origin.config)
+
+
+def plan(config: Config, names: Sequence[str]) -> dict[str, Config]:
+    """The checked settings of each named test, or of all that the run's prompt allows."""
+    rewordings = _REWORDED.get(template_of(config), {})
+    needs = f"prompt.template={' or '.join(_REWORDED)}"
+    planned = {}
+    for name in names or TESTS:
+        change = TESTS[one_of("--test", name, tuple(TESTS))]
+        if not change.reworded or rewordings:
+            planned[name] = _changed(config, change, rewordings.get(name, template_of(config)))
+            check_playing(planned[name])
+        elif names:
+            raise UsageError(f"the test {name} rewords the prompt, so it needs {needs}")
+        else:
+            logging.getLogger("sayso").warning("leaving out the test %s, which needs %s", name, needs)
+    return planned
+
+
+def _play_as_worker(
+    config: Config, *, origin: ModelSource, tests: dict[str, Config], episodes: int, greedy: bool
+) -> dict[str, Any]:
+    from sayso.commands.load import open_agent
+    from sayso.distributed.group import join
+    from sayso.rollouts.environments import Environments
+    from sayso.rollouts.runner import RolloutRunner
+    from sayso.training import evaluation
+
+    results = {}
+    with join(config.distributed.timeout) as group:
+        agent = open_agent(origin, group)
+        for name, settings in tests.items():
+            with closing(Environments(settings.env, min(episodes, config.env.count), group)) as envs:
+                player = RolloutRunner(_prompted(agent, settings), envs, greedy=greedy)
+                played = evaluation.play(player, EVALUATION_SEEDS, episodes, config.seed)
+            results[name] = evaluation.summarise(played)
+            if group.is_main:
+                logging.getLogger("sayso").info("%s: success %.2f", name, results[name]["success"])
+    return results
+
+
+def table(results: dict[str, Any]) -> str:
+    """Success with its interval: a row for each test, and a column for each task."""
+    tasks = sorted({task for found in results.values() for task in found.get("tasks", {})})
+    rows = [["test", "all", *tasks, "paper"]]
+    for name, found in results.items():
+        cells = [_cell(each) for each in (found, *map(found.get("tasks", {}).get, tasks))]
+        rows.append([name, *cells, str(TESTS[name].paper or "-")])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    episodes = next(iter(results.values()))["episodes"]
+    note = f"Success over {episodes} episodes a test, with 95% intervals. paper: GLAM's Flan-T5 large."
+    return "\n".join([*lines, note])
+
+
+def _cell(found: dict[str, Any] | None) -> str:
+    return "{:.2f} ({:.2f}-{:.2f})".format(found["success"], *found["success_interval"]) if found else "-"
+
+
+def _changed(config: Config, change: Change, template: str) -> Config:
+    tree = config.model_dump()
+    kept = {key: value for key, value in config.env.kwargs.items() if key in _KEPT_OPTIONS}
+    tree["env"] |= {"id": f"BabyAI-{change.level}-v0", "kwargs": kept | change.options}
+    tree["prompt"]["template"] = template
+    return Config.model_validate(tree)
+
+
+def _prompted(agent: Any, config: Config) -> Any:
+    """The same weights, behind this test's prompt."""
+    from sayso.baselines.small_agents import DrrnAgent
+    from sayso.policies.language import LanguagePolicy
+    from sayso.policies.renderer import Renderer
+
+    if isinstance(agent, DrrnAgent):
+        return DrrnAgent(agent.network, config)
+    if isinstance(agent, LanguagePolicy):
+        agent = copy.copy(agent)
+        agent.contexts = Renderer(agent.lm, config)
+    return agent

@@ -1,0 +1,1 @@
+"""`sayso launch`: running a script as accelerate or DeepSpeed would."""

@@ -1,0 +1,62 @@
+"""Names and arguments that older programs use, and that have since left transformers and peft."""
+
+import sys
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def top_k_top_p_filtering(
+    logits: Tensor,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    filter_value: float = -torch.inf,
+    min_tokens_to_keep: int = 1,
+) -> Tensor:
+    """Set the logits [B, V] that top-k and then nucleus sampling leave out to `filter_value`."""
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    if top_k > 0:
+        logits = TopKLogitsWarper(int(top_k), filter_value, min_tokens_to_keep)(None, logits)
+    if 0 <= top_p < 1:
+        logits = TopPLogitsWarper(top_p, filter_value, min_tokens_to_keep)(None, logits)
+    return logits
+
+
+def _restore_all_scores(pipeline: Any) -> None:
+    """A classifier now ignores `return_all_scores`, and scripts index its scores by label."""
+    sanitize, postprocess = pipeline._sanitize_parameters, pipeline.postprocess
+
+    @wraps(sanitize)
+    def sanitize_old(self: Any, return_all_scores: bool | None = None, **options: Any) -> Any:
+        before, during, after = sanitize(self, **options)
+        return (
+            before,
+            during,
+            after if return_all_scores is None else {**after, "by_label": return_all_scores},
+        )
+
+    @wraps(postprocess)
+    def postprocess_old(self: Any, outputs: Any, by_label: bool = False, **options: Any) -> Any:
+        if not by_label or "top_k" in options:
+            return postprocess(self, outputs, **options)
+        ranked = postprocess(self, outputs, **{**options, "top_k": None, "_legacy": False})
+        labels = [name for _, name in sorted(self.model.config.id2label.items())]
+        return sorted(ranked, key=lambda entry: labels.index(entry["label"]))
+
+    pipeline._sanitize_parameters, pipeline.postprocess = sanitize_old, postprocess_old
+
+
+def restore_removed_apis() -> None:
+    """Put them back, in this process only. It is for launchers: a library must not do this to its user."""
+    import peft
+    from transformers import TextClassificationPipeline
+
+    _restore_all_scores(TextClassificationPipeline)
+    peft.prepare_model_for_int8_training = peft.prepare_model_for_kbit_training
+    # Loading a submodule can replace the lazy module in sys.modules, so the names go on its class.
+    lazy_module = type(sys.modules["transformers"])
+    lazy_module.top_k_top_p_filtering = staticmethod(top_k_top_p_filtering)  # type: ignore[attr-defined]
+    lazy_module.AdamW = torch.optim.AdamW  # type: ignore[attr-defined]

@@ -1,0 +1,111 @@
+"""A worker's place among the others, as its launcher describes it in the environment."""
+
+import os
+import re
+import socket
+import subprocess
+from dataclasses import dataclass
+
+import psutil
+
+from sayso.errors import UsageError
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0  # among the workers that see the same GPUs
+    local_size: int = 1
+    host: str = LOOPBACK  # where the workers meet
+    port: int = 0
+
+    def variables(self) -> dict[str, str]:
+        """This place in torchrun's terms, with the launcher keeping the store."""
+        values = {
+            "RANK": self.rank,
+            "WORLD_SIZE": self.size,
+            "LOCAL_RANK": self.local_rank,
+            "LOCAL_WORLD_SIZE": self.local_size,
+            "MASTER_ADDR": self.host,
+            "MASTER_PORT": self.port,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_RESTART_COUNT": 0,
+        }
+        return {name: str(value) for name, value in values.items()} | network_variables(self.host)
+
+
+def launched() -> bool:
+    """Whether sayso's launcher, torchrun or srun started this process as a worker."""
+    return _by_torchrun() or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def find_rank_info() -> RankInfo:
+    """The place of a launched process."""
+    try:
+        place = _torchrun_place() if _by_torchrun() else _slurm_place()
+    except KeyError as error:
+        raise UsageError(f"This process is one of several workers, but {error.args[0]} is not set.") from None
+    except ValueError as error:
+        raise UsageError(f"RANK, WORLD_SIZE and MASTER_PORT must be whole numbers: {error}") from None
+    if not 0 <= place.rank < place.size:
+        raise UsageError(f"RANK is {place.rank}, but WORLD_SIZE={place.size} allows 0 to {place.size - 1}.")
+    return place
+
+
+def network_variables(host: str) -> dict[str, str]:
+    """Points the back ends at the interface that leads to `host`, unless the user chose one.
+
+    Left alone, gloo takes the address of the machine's name. That is often loopback on a cluster,
+    where the others cannot reach it, and public on a laptop, where nobody should.
+    """
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)  # looks the route up, and sends nothing
+            own = probe.getsockname()[0]
+    except OSError as error:
+        raise UsageError(f"There is no route to {host}, where the workers meet: {error}") from None
+    interfaces = [name for name, held in psutil.net_if_addrs().items() if own in (a.address for a in held)]
+    # Between machines NCCL finds faster links than the route to the host.
+    names = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"] if is_loopback(host) else ["GLOO_SOCKET_IFNAME"]
+    return {name: os.environ.get(name, interface) for name in names for interface in interfaces[:1]}
+
+
+def is_loopback(host: str) -> bool:
+    return host in (LOOPBACK, "localhost")
+
+
+def _by_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _torchrun_place() -> RankInfo:
+    env = os.environ
+    local_rank = int(env.get("LOCAL_RANK", 0))
+    local_size = int(env.get("LOCAL_WORLD_SIZE", local_rank + 1))
+    rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+    return RankInfo(rank, size, local_rank, local_size, env["MASTER_ADDR"], int(env["MASTER_PORT"]))
+
+
+def _slurm_place() -> RankInfo:
+    env = os.environ
+    # "4(x2),3" means four tasks on each of two nodes, and three on the next.
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
+    tasks = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+    local = (int(env["SLURM_LOCALID"]), tasks[int(env["SLURM_NODEID"])])
+    if "SLURM_GPUS_PER_TASK" in env:  # each task then sees its own GPUs only
+        local = (0, 1)
+    host = env.get("MASTER_ADDR") or (LOOPBACK if len(tasks) == 1 else _first_slurm_node())
+    port = int(env.get("MASTER_PORT") or 20000 + int(env["SLURM_JOB_ID"]) % 10000)
+    return RankInfo(int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), *local, host, port)
+
+
+def _first_slurm_node() -> str:
+    command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+    try:
+        return subprocess.check_output(command, text=True).split()[0]
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise UsageError(f"scontrol cannot name the first node ({error}). Set MASTER_ADDR to it.") from None

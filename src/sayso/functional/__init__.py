@@ -1,0 +1,28 @@
+"""The mathematics of training, as functions of tensors. Nothing here knows of models or processes.
+
+Losses are elementwise, so that a caller can return sums and counts and get the whole batch's gradient.
+"""
+
+from sayso.functional.advantages import discounted_returns, gae, group_normalised, leave_one_out, whiten
+from sayso.functional.choices import choice_kl, choice_logprobs, entropy
+from sayso.functional.ilql import guided_logits, ilql_terms
+from sayso.functional.kl import adapt_kl_weight, full_kl, kl_estimate
+from sayso.functional.losses import clipped_policy_loss, clipped_value_loss
+
+__all__ = [
+    "adapt_kl_weight",
+    "choice_kl",
+    "choice_logprobs",
+    "clipped_policy_loss",
+    "clipped_value_loss",
+    "discounted_returns",
+    "entropy",
+    "full_kl",
+    "gae",
+    "group_normalised",
+    "guided_logits",
+    "ilql_terms",
+    "kl_estimate",
+    "leave_one_out",
+    "whiten",
+]

@@ -1,0 +1,94 @@
+"""Faster ways to compute some layers, which give the same numbers up to rounding."""
+
+import os
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from sayso.model.packing.kv_cache import KVCache
+
+Kernel = Callable[[Any, KVCache | None, Tensor], Tensor]
+_LARGE_WEIGHT = 2**17
+_MANY_ROWS = 4
+
+# oneDNN compiles a kernel for each shape, and it and torch each keep 1,024 of them, at about a megabyte
+# apiece. Every pack has a new length, so memory would climb for hundreds of steps.
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, "96")
+
+
+def take(values: Tensor, index: np.ndarray) -> Tensor:
+    """`values[index]`, with a gradient that is summed in a fixed order."""
+    return values.index_select(0, torch.from_numpy(index).to(values.device))
+
+
+def faster_kernels(modules: Iterable[Any]) -> list[tuple[nn.Module, Kernel]]:
+    """The modules that have a faster forward, each with that function."""
+    found: list[tuple[nn.Module, Kernel]] = []
+    for module in modules:
+        if type(module) is NewGELUActivation:
+            found.append((module, _gelu))
+        elif type(module) in (nn.Linear, Conv1D) and module.weight.numel() >= _LARGE_WEIGHT:
+            found.append((module, _linear))
+    return found
+
+
+@lru_cache
+def prefers_onednn() -> bool:
+    """torch multiplies float32 with MKL, which leaves AMD's AVX-512 unused. oneDNN uses it."""
+    abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return (
+        "AMD" in abilities.get("cpu_name", "")
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+def _gelu(module: nn.Module, cache: KVCache | None, inputs: Tensor) -> Tensor:
+    return nn.functional.gelu(inputs, approximate="tanh")
+
+
+def _linear(module: Any, cache: KVCache | None, inputs: Tensor) -> Tensor:
+    weight = module.weight.t() if isinstance(module, Conv1D) else module.weight
+    if type(weight) not in (nn.Parameter, Tensor) or weight.dtype != torch.float32:
+        return type(module).forward(module, inputs)
+    if torch.is_autocast_enabled(inputs.device.type):
+        return nn.functional.linear(inputs, cache.lowered(module, weight) if cache else weight, module.bias)
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if inputs.is_cpu and inputs.dtype == weight.dtype and len(rows) >= _MANY_ROWS and prefers_onednn():
+        return _Product.apply(rows, weight, module.bias).view(*inputs.shape[:-1], -1)
+    return nn.functional.linear(inputs, weight, module.bias)
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`inputs @ weight.T + bias`, by oneDNN."""
+    dense = weight if weight.t().is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(inputs, dense, bias, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs if context.needs_input_grad[1] else None, weight)
+        return product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = context.saved_tensors
+        for_inputs, for_weight, for_bias = context.needs_input_grad
+        # Applied again, so that gradients of gradients work too.
+        multiply = _Product.apply
+        if not for_weight:
+            of_weight = None
+        elif weight.is_contiguous():
+            of_weight = multiply(gradient.t(), inputs.t(), None)
+        else:
+            of_weight = multiply(inputs.t(), gradient.t(), None).t()
+        of_inputs = multiply(gradient, weight.t(), None) if for_inputs else None
+        return of_inputs, of_weight, gradient.sum(0) if for_bias else None

@@ -1,0 +1,1 @@
+"""Collecting the episodes of an update."""

@@ -1,0 +1,52 @@
+"""A run's environments, divided among its workers. Every worker sees every result."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from sayso.config.objects import env_arguments
+from sayso.config.schema import PROMPTS_ENV, EnvConfig
+from sayso.distributed.group import Group
+from sayso.envs.batch import EnvBatch
+from sayso.envs.contract import Outcome, View
+
+T = TypeVar("T")
+
+
+class Environments:
+    def __init__(self, settings: EnvConfig, count: int, group: Group) -> None:
+        self.settings = settings
+        self.count = count
+        self.group = group
+        self.own = range(group.rank, count, group.size)
+        self.batch = EnvBatch(settings.id, env_arguments(settings), self.own, parallel=settings.parallel)
+
+    def reset(self, seeds: Mapping[int, int]) -> dict[int, tuple[View, Any]]:
+        """Each first view, with the environment's snapshot."""
+        return self._everywhere(seeds, lambda own: self._pictured(self.batch.reset(own)))
+
+    def step(self, actions: Mapping[int, str]) -> dict[int, tuple[Outcome, Any]]:
+        return self._everywhere(actions, lambda own: self._pictured(self.batch.step(own)))
+
+    def expert(self, indices: Iterable[int]) -> dict[int, str]:
+        return self._everywhere(dict.fromkeys(indices), lambda own: self.batch.expert(list(own)))
+
+    def prompts_digest(self) -> str | None:
+        """Tells one set of RLHF training prompts from another."""
+        if self.settings.id != PROMPTS_ENV:
+            return None
+        view, _ = self.reset({0: 0})[0]
+        return view.info["digest"]
+
+    def close(self) -> None:
+        self.batch.close()
+
+    def _pictured(self, results: dict[int, T]) -> dict[int, tuple[T, Any]]:
+        snapshots = self.batch.snapshot(list(results))
+        return {index: (result, snapshots[index]) for index, result in results.items()}
+
+    def _everywhere(
+        self, arguments: Mapping[int, Any], call: Callable[[dict[int, Any]], dict[int, T]]
+    ) -> dict[int, T]:
+        own = {index: argument for index, argument in arguments.items() if index in self.own}
+        shares = self.group.gather(call(own) if own else {})
+        return {index: shares[index % self.group.size][index] for index in arguments}

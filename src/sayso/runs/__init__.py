@@ -1,0 +1,1 @@
+"""Run folders, checkpoints and exports on disk. Nothing here imports torch until tensors are read."""

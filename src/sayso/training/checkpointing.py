@@ -1,0 +1,58 @@
+"""Moving an agent's weights to and from a checkpoint's tensors."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from sayso.distributed.group import Group
+from sayso.distributed.tensors import copy_into, full_tensor, local_part
+from sayso.errors import UsageError
+from sayso.policies.base import Policy
+from sayso.runs.checkpoints import WEIGHTS, Checkpoint
+from sayso.seeds import derive_seed
+
+
+def copied(tensors: Mapping[str, Tensor], group: Group) -> dict[str, Tensor]:
+    """Whole copies on the CPU of the leading worker. The others help, and keep nothing."""
+    copies = {}
+    for name, tensor in tensors.items():
+        with group.exchange():
+            whole = full_tensor(tensor)
+        if group.is_main:
+            copies[name] = whole.to("cpu", copy=True).contiguous()
+    return copies
+
+
+def fingerprint(agent: Policy, group: Group) -> int:
+    """Tells one starting model from another, whatever its precision or sharding."""
+    corners = {
+        name: local_part(weight).flatten()[: min(weight.shape[1], 16)].bfloat16().tolist()
+        for name, weight in sorted(agent.parameters().items())
+        if name.startswith("model.") and weight.dim() == 2 and weight.is_floating_point()
+    }
+    # A new adapter has random A and zero B, and changes nothing. A saved one shows in its B.
+    telling = [x for name, x in corners.items() if "lora_" not in name or ("lora_B" in name and any(x))]
+    return group.broadcast(derive_seed(telling))
+
+
+@torch.no_grad()
+def restore_weights(agent: Policy, checkpoint: Checkpoint, group: Group) -> None:
+    """Make the starting agent the checkpoint's."""
+    if fingerprint(agent, group) != checkpoint.state["starting_model"]:
+        raise UsageError(
+            f"model.name no longer has the weights that {checkpoint.folder} was trained from. "
+            "Keep the run's model and policy.kind."
+        )
+    agent.restore(checkpoint.state["agent"])
+    if checkpoint.state["update"] == 0:
+        return
+    stored, own = checkpoint.tensors(WEIGHTS), agent.stored()
+    misfits = stored.keys() ^ own.keys() or {name for name in own if own[name].shape != stored[name].shape}
+    if misfits:
+        raise UsageError(
+            f"{checkpoint.folder / WEIGHTS} does not fit these settings: {len(misfits)} tensors differ, "
+            f"{min(misfits)} among them"
+        )
+    for name, tensor in own.items():
+        copy_into(tensor, stored[name])
