@@ -46,6 +46,14 @@ class Group:
             dist.all_gather_object(gathered, obj, self.cpu_group)
         return gathered
 
+    def barrier(self) -> None:
+        """Wait until every worker has come this far."""
+        if self.size > 1:
+            import torch.distributed as dist
+
+            with self.exchange():
+                dist.barrier(self.cpu_group)
+
     def broadcast(self, obj: T, source: int = 0) -> T:
         """The object of worker `source`, on every worker."""
         if self.size == 1:
