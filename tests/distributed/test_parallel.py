@@ -17,9 +17,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import sayso
 from sayso.distributed.group import join
 from sayso.distributed.launch import run_workers
-from sayso.distributed.parallel import load_parallel, spread
+from sayso.distributed.parallel import load_parallel, parallelize
 from sayso.distributed.tensors import copy_into, full_tensor, local_part
 
+pytestmark = pytest.mark.slow
 WORKERS = 3
 CONTEXTS = [[5, 6, 7, 8], [9], [5, 6, 7, 8, 1, 2], [0] * 23, [4, 4, 3], [9], [7, 1, 7, 1, 7]]
 CANDIDATES = [[[1, 2], [0]], [[3]], [[4, 5, 6]] + [[n, n, n] for n in range(9)], [[2]], [], [[3]], [[8]]]
@@ -91,7 +92,7 @@ def sample_and_update(lm):
     return {"samples": samples, "updates": (stats, weights(lm))}
 
 
-def in_a_team(group, case):
+def in_a_group(group, case):
     model = model_of(case, seed=group.rank if "shard" in case else 0)
     torch.manual_seed(group.rank)
     lm, reference = load_parallel(group, model, reference=True, heads=head(), **LOADING | CASES[case])
@@ -108,7 +109,7 @@ def in_a_team(group, case):
 
 
 def alone(case, start):
-    """Starts from worker 0's model, with the team's new heads and adapters."""
+    """Starts from worker 0's model, with the group's new heads and adapters."""
     options = {key: value for key, value in CASES[case].items() if key not in ("shard", "offload")}
     lm = sayso.load(model_of(case), heads=head(), **LOADING | options)
     for name, weight in lm.named_parameters():
@@ -138,21 +139,23 @@ def run_details(group):
     found, twin = {}, sayso.load(model_of("llama"), precision="float32")
     lm = sayso.load(model_of("llama"), precision="float32")
     optimizers = [torch.optim.SGD(policy.parameters(), lr=0.1) for policy in (lm, twin)]  # before sharding
-    lm = spread(lm, group, shard=True, reshard=False, divide=False)
-    own = [slice(0, 2), slice(2, 7), slice(0, 0)][group.rank]
-    results = []
-    for policy, rows, optimizer in zip((lm, twin), (own, slice(None)), optimizers, strict=True):
-        reference, contexts, candidates = policy.reference(), CONTEXTS[rows], CANDIDATES[rows]
-
-        def loss(out, indices, reference=reference, contexts=contexts, candidates=candidates):
-            before = reference.score([contexts[i] for i in indices], [candidates[i] for i in indices])
-            kl = sum(part.sum() for row in out.reduced["kl"] for part in row)
-            return (torch.cat(out.scores) - torch.cat(before)).exp().sum() + kl, len(indices)
-
-        options = {"kl_to": reference, "token_budget": 12}
-        stats = [policy.update(contexts, candidates, loss, optimizer, **options) for _ in range(2)]
+    lm = parallelize(lm, group, shard=True, reshard=False)
+    batch, labels, results = list(zip(CONTEXTS, CANDIDATES, strict=True)), list("abababa"), []
+    for policy, optimizer in zip((lm, twin), optimizers, strict=True):
+        reference, stats = policy.reference(), []
+        for _ in range(2):
+            with policy.gradient_step(optimizer, 2.0) as step:
+                for indices in policy.split(batch, labels):  # two groups leave one worker idle
+                    rows = [CONTEXTS[i] for i in indices], [CANDIDATES[i] for i in indices]
+                    out, before = policy.forward(*rows, kl_to=reference), reference.score(*rows)
+                    kl = sum(part.sum() for row in out.reduced["kl"] for part in row)
+                    ratios = (torch.cat(out.scores) - torch.cat(before)).exp()
+                    step.backward(sayso.Loss(ratios.sum() + kl, len(indices)))
+            stats.append(step.stats)
         results.append((stats, weights(policy)))
-    found["own batches"] = tuple(results)
+    found["gradient step"] = tuple(results)
+    shares = group.gather(lm.split(batch, labels))
+    found["whole groups"] = sorted(part for share in shares for part in share), [[0, 2, 4, 6], [1, 3, 5]]
 
     lm, reference = load_parallel(group, model_of("llama"), reference=True, heads=head(), **SHARD)
     twin = sayso.load(model_of("llama"), heads=copy.deepcopy(dict(lm.heads)), precision="float32")
@@ -180,7 +183,7 @@ def run_details(group):
 
 def run_everything(_):
     with join(120) as group:
-        found = {case: in_a_team(group, case) for case in CASES}
+        found = {case: in_a_group(group, case) for case in CASES}
         # The workers have imported everything already, so they also share out the expected values.
         expected = {case: alone(case, found[case]["start"]) for case in list(CASES)[group.rank :: WORKERS]}
         return group.gather(found | {"details": run_details(group)}), dict(ChainMap(*group.gather(expected)))
@@ -227,7 +230,9 @@ def test_shards_add_up_to_one_model(results, case):
     assert max(held) < (0.36 if "sharded" in case else 1.01)
 
 
-@pytest.mark.parametrize("what", ["own batches", "unused weights", "experts", "shared frozen shards"])
+@pytest.mark.parametrize(
+    "what", ["gradient step", "whole groups", "unused weights", "experts", "shared frozen shards"]
+)
 def test_sharded_workers_stay_in_step(results, what):
     for worker in results:
         torch.testing.assert_close(*worker["details"][what], atol=1e-4, rtol=1e-4 * ("shards" not in what))

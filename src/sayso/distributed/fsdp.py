@@ -1,9 +1,11 @@
-"""Turning a model's weights into FSDP2 shards."""
+"""Sharding a model's weights, gradients and optimiser state with FSDP2."""
 
 import copy
+import math
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -12,13 +14,17 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
 
+from sayso.distributed.data_parallel import DataParallel
+from sayso.distributed.fsdp_sync import lockstep_of
 from sayso.distributed.group import Group
 from sayso.distributed.ranks import LOOPBACK, network_variables
 from sayso.distributed.rendezvous import backend
-from sayso.distributed.tensors import copy_from_main
+from sayso.distributed.tensors import copy_from_main, is_sharded, local_part
 from sayso.errors import UsageError
 from sayso.model.packing.network import Network
+from sayso.model.parallel import Parallel, local_calls
 
 
 def meta_copy(model: Any) -> Any:
@@ -28,34 +34,32 @@ def meta_copy(model: Any) -> Any:
 
 
 def fill(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Gives a hollow model these weights, by name. Those that were tied stay tied."""
+    """Give a meta copy these weights, by name. Tied weights stay tied."""
     _replace(model, lambda name, blank: nn.Parameter(weights[name].detach(), blank.requires_grad))
 
 
-def follow_shards(optimizer: torch.optim.Optimizer) -> None:
-    """Points an optimiser from before sharding at the shards. Otherwise it would train nothing, silently."""
-    for group in optimizer.param_groups:
-        if any(hasattr(weight, "sharded_as") and optimizer.state.get(weight) for weight in group["params"]):
-            raise UsageError("This optimiser has stepped the whole model. Build a new one for its shards.")
-        group["params"] = [getattr(weight, "sharded_as", weight) for weight in group["params"]]
+class Fsdp(DataParallel):
+    """Each rank holds a shard of the weights. Each block is an FSDP unit, and the rest is one more.
 
-
-class Sharding:
-    """How one team shards: each block is a unit, and the rest of the model is one more.
-
-    Heads stay whole on every worker, so a loss or a sampling hook can call them directly.
+    Every pass needs all ranks, so a rank with nothing to compute still makes the call, with an empty batch.
+    Heads stay whole on every rank, so a loss or a sampling hook can call them directly.
     """
 
-    def __init__(self, group: Group, device: torch.device, reshard: bool, offload: bool) -> None:
-        self.group, self.device, self.reshard, self.offload = group, device, reshard, offload
+    device: torch.device
+
+    def __init__(self, group: Group, model: Any, device: torch.device, reshard: bool, offload: bool) -> None:
+        super().__init__(group)
+        self.device, self.reshard, self.offload = device, reshard, offload
+        self.meta_model = meta_copy(model)  # from before sharding, which changes the modules' classes
+        self._lockstep = lockstep_of(group)
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)  # FSDP computes on the current one
         if not dist.is_initialized():  # one worker that offloads
             os.environ.update(network_variables(LOOPBACK))
             dist.init_process_group(backend(), store=dist.HashStore(), rank=0, world_size=1)
-        # An optimiser that steps a whole head's single bias among shards draws this, and does right.
+        # A head's single bias, stepped among shards, causes this warning. The step is correct.
         warnings.filterwarnings("ignore", "Found a non-scalar tensor with numel=1")
-        # These blocks hand on views, which nothing writes to.
+        # These blocks return views, which nothing writes to.
         warnings.filterwarnings(
             "ignore", r"FSDP2-wrapped module \(FSDP(\w*T5Block|OPTDecoderLayer)\) returned a view"
         )
@@ -66,10 +70,55 @@ class Sharding:
         )
         self.mesh = DeviceMesh.from_group(ranks, device.type)  # type: ignore[arg-type]
 
-    def scatter(self, network: Network) -> None:
-        """Shards a network in place, from worker 0's weights. The others' model may be hollow.
+    @contextmanager
+    def session(self, trains: bool = False) -> Iterator[None]:
+        if torch.is_grad_enabled() and not trains and not self._lockstep.in_session:
+            raise UsageError(
+                "A sharded model gives gradients by backward or update. Use torch.no_grad() here."
+            )
+        with local_calls(), self._lockstep.session():
+            yield
 
-        Only one weight at a time is whole on a device, and each is freed once it has been dealt out.
+    def backward(self, total: Tensor | None) -> None:
+        self._lockstep.backward(total)
+
+    def reduce_gradients(self, parameters: Sequence[Tensor], count: float) -> None:
+        super().reduce_gradients([p for p in parameters if not is_sharded(p)], count)
+        # FSDP has already averaged the shards' gradients over the ranks.
+        Parallel.reduce_gradients(self, [p for p in parameters if is_sharded(p)], count / self.size)
+
+    def gradient_norm(self, parameters: Sequence[Tensor]) -> float:
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        own = [local_part(gradient) for gradient in gradients if is_sharded(gradient) or self.group.is_main]
+        return math.hypot(*self.group.gather(float(nn.utils.get_total_norm(own))))
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Point an optimiser from before sharding at the shards. Otherwise it would train nothing."""
+        for group in optimizer.param_groups:
+            if any(hasattr(p, "sharded_as") and optimizer.state.get(p) for p in group["params"]):
+                raise UsageError(
+                    "This optimiser has stepped the whole model. Build a new one for its shards."
+                )
+            group["params"] = [getattr(p, "sharded_as", p) for p in group["params"]]
+
+    def stepping(self) -> AbstractContextManager[None]:
+        return implicit_replication()  # lets one kernel take shards and whole heads together
+
+    def reference(self, network: Network) -> tuple[Network, Parallel]:
+        """The copy shares the shards that are frozen."""
+        named = network.model.named_parameters()
+        shards = {name: p.detach().clone() if p.requires_grad else p for name, p in named}
+        frozen = network.with_model(meta_copy(self.meta_model).requires_grad_(False).eval())
+        parallel = Fsdp(self.group, frozen.model, self.device, self.reshard, self.offload)
+        self._wrap(frozen)
+        fill(frozen.model, shards)
+        self._lockstep.attach(frozen)
+        return frozen, parallel
+
+    def shard(self, network: Network) -> None:
+        """Shard a network in place, from rank 0's weights. The other ranks may hold a meta copy.
+
+        Only one weight at a time is whole on a device, and each is freed once it has been scattered.
         """
         model = network.model
         if getattr(model, "is_quantized", False) or len({p.device for p in model.parameters()}) > 1:
@@ -77,12 +126,8 @@ class Sharding:
         whole = dict(model.named_parameters())
         self._wrap(network)
         with self.group.exchange():
-            _replace(model, lambda name, blank: self._dealt(whole.pop(name)))
-
-    def adopt(self, network: Network, shards: Mapping[str, Tensor]) -> None:
-        """Shards a hollow network whose shards are at hand."""
-        self._wrap(network)
-        fill(network.model, shards)
+            _replace(model, lambda name, blank: self._scattered(whole.pop(name)))
+        self._lockstep.attach(network)
 
     def _wrap(self, network: Network) -> None:
         _replace(network.model, lambda name, parameter: _blank(parameter))
@@ -99,7 +144,7 @@ class Sharding:
             _expect_idle_experts(block)
         fully_shard(network, reshard_after_forward=False, **common)
 
-    def _dealt(self, weight: nn.Parameter) -> nn.Parameter:
+    def _scattered(self, weight: nn.Parameter) -> nn.Parameter:
         values = torch.empty_like(weight, device=self.device) if weight.is_meta else weight.detach()
         values = values.to(self.device).contiguous()
         if values.dim():
@@ -107,13 +152,13 @@ class Sharding:
             values = values.cpu() if self.offload else values
         else:
             copy_from_main([values], self.group)
-        dealt = nn.Parameter(values, weight.requires_grad)
-        vars(weight)["sharded_as"] = dealt  # for an optimiser that was built earlier
-        return dealt
+        shard = nn.Parameter(values, weight.requires_grad)
+        vars(weight)["sharded_as"] = shard  # for an optimiser that was built earlier
+        return shard
 
 
 def _expect_idle_experts(block: Any) -> None:
-    """Where each expert is a module, workers would exchange the gradients of different ones, as if alike."""
+    """Make FSDP reduce unused experts too. Otherwise ranks would mix the gradients of different experts."""
     experts = (m for name, m in block.named_modules() if name.endswith("experts"))
     listed = (m for m in experts if isinstance(m, nn.ModuleDict | nn.ModuleList))
     if not any(weight.requires_grad for module in listed for weight in module.parameters()):

@@ -1,8 +1,7 @@
-"""Keeping sharded workers' collectives matched, although their shares differ.
+"""Keeping FSDP's collectives matched when the ranks' shares differ.
 
-Every pass through a sharded model needs all workers. So before each pass, and each backward pass, they
-say what they want to do next. The earliest wish is granted, and whoever wished otherwise plays along
-on a single token.
+FSDP needs every rank in every pass. So before each forward or backward pass, the ranks agree on the next
+operation. A rank that has no such work runs a dummy pass on a single token.
 """
 
 import functools
@@ -34,19 +33,19 @@ class OpKind(IntEnum):
 
 
 class NextOp(NamedTuple):
-    act: OpKind
+    kind: OpKind
     network: int = 0
 
 
 class Lockstep:
-    """One for a team, since a pass of the policy may call for a pass of its reference."""
+    """Orders the passes of all sharded networks in a group, since a policy's loss may run its reference."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
         self._numbers = itertools.count()
         self._networks: weakref.WeakValueDictionary[int, Network] = weakref.WeakValueDictionary()
         self._primed: weakref.WeakKeyDictionary[Network, KVCache] = weakref.WeakKeyDictionary()
-        self._in_session = self._playing_along = False
+        self.in_session = self._in_dummy_pass = False
         self._anchors: list[Tensor] = []  # an output of each pass that awaits its backward pass
         self._trained: Network | None = None
         self._used: set[str] = set()  # weights outside the blocks that a loss has reached
@@ -62,49 +61,49 @@ class Lockstep:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Within it, each worker makes the passes that it needs. It ends when all have finished."""
-        if self._in_session:  # a loss that calls a model
+        """A block in which each rank makes the passes that it needs. It ends when all have finished."""
+        if self.in_session:  # a loss that calls a model
             yield
             return
-        self._in_session = True
+        self.in_session = True
         try:
             with self._group.exchange():
                 yield
-                self._await(NextOp(OpKind.FINISH))
+                self._wait_for(NextOp(OpKind.FINISH))
             self._forget_unused()
         finally:
-            self._in_session, self._anchors, self._trained, self._used = False, [], None, set()
+            self.in_session, self._anchors, self._trained, self._used = False, [], None, set()
             self._reshard()
 
     def backward(self, total: Tensor | None) -> None:
-        """The backward pass of the passes since the last one. None stands for a loss that counts nothing."""
-        self._await(NextOp(OpKind.BACKWARD))
+        """Run backward through the passes since the last call. None stands for a loss without a gradient."""
+        self._wait_for(NextOp(OpKind.BACKWARD))
         self._run_backward(total)
 
-    def _await(self, wish: NextOp) -> None:
-        while (granted := min(self._group.gather(wish))) != wish:
-            if granted.act == OpKind.BACKWARD:
+    def _wait_for(self, wanted: NextOp) -> None:
+        while (agreed := min(self._group.gather(wanted))) != wanted:
+            if agreed.kind == OpKind.BACKWARD:
                 self._run_backward(None)
                 continue
-            network = self._networks[granted.network]
-            with torch.set_grad_enabled(granted.act == OpKind.TRAIN):
-                self.dummy_forward(network, self._primed[network] if granted.act == OpKind.DECODE else None)
+            network = self._networks[agreed.network]
+            with torch.set_grad_enabled(agreed.kind == OpKind.TRAIN):
+                self.dummy_forward(network, self._primed[network] if agreed.kind == OpKind.DECODE else None)
 
     def dummy_forward(self, network: Network, cache: KVCache | None) -> None:
-        self._playing_along = True
+        self._in_dummy_pass = True
         try:
             network(Tree([network.line((0,), ())]), len, cache)
         finally:
-            self._playing_along = False
+            self._in_dummy_pass = False
         if cache is not None:
             cache.trim()
 
     def _before(self, number: int, network: Network, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not self._in_session:
+        if not self.in_session:
             raise UsageError("A sharded model runs only through the object that sharded it.")
         tree, read, *rest = arguments
-        if not self._playing_along:
-            self._await(NextOp(_act(network, tree, rest[0] if rest else None), number))
+        if not self._in_dummy_pass:
+            self._wait_for(NextOp(_kind_of_pass(network, tree, rest[0] if rest else None), number))
         return tree, functools.partial(_anchored, read), *rest
 
     def _after(self, network: Network, arguments: Any, output: tuple[Any, Tensor]) -> Any:
@@ -115,7 +114,7 @@ class Lockstep:
         return result
 
     def _run_backward(self, total: Tensor | None) -> None:
-        """FSDP exchanges the gradients that exist, so each must exist on every worker, if only as zeros."""
+        """FSDP exchanges the gradients that exist, so each must exist on every rank, if only as zeros."""
         outputs, self._anchors = self._anchors, []
         weights = [torch.zeros_like(anchor) for anchor in outputs]
         if total is not None:
@@ -155,7 +154,7 @@ def lockstep_of(group: Group) -> Lockstep:
     return Lockstep(group)
 
 
-def _act(network: Network, tree: Tree, cache: KVCache | None) -> OpKind:
+def _kind_of_pass(network: Network, tree: Tree, cache: KVCache | None) -> OpKind:
     if torch.is_grad_enabled():
         return OpKind.TRAIN
     if cache is None or network.layout.name != "shared_encoder":

@@ -128,7 +128,7 @@ class Server:
             return b""
         if getattr(lm.model, "is_quantized", False):
             return pack(lm.model)
-        model = meta_copy(getattr(lm, "blank", lm.model))
+        model = meta_copy(getattr(lm.parallel, "meta_model", lm.model))
         fill(model, {name.removeprefix("model."): weight.cpu() for name, weight in weights.items()})
         return pack(model.cpu())
 

@@ -5,8 +5,7 @@ With shards these are collective: every worker must call them for the same tenso
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -52,6 +51,38 @@ def shard_rows(rows: int, rank: int, size: int) -> slice:
     return slice(min(rank * each, rows), min((rank + 1) * each, rows))
 
 
+def placed_like(weight: Tensor, value: Any) -> Any:
+    """A copy of a stored value on a weight's device, and sharded like the weight if it has its shape."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.shape != weight.shape:
+        return value.to(weight.device, copy=True)
+    placed = torch.zeros_like(weight, dtype=value.dtype)
+    copy_into(placed, value)
+    return placed
+
+
+def optimizer_state(optimizer: torch.optim.Optimizer, named: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The optimiser's state under keys such as NAME/exp_avg and NAME/step. Nothing is copied or gathered."""
+    return {
+        f"{name}/{kind}": value
+        for name, weight in named.items()
+        for kind, value in sorted(optimizer.state.get(weight, {}).items())
+        if value is not None
+    }
+
+
+def load_optimizer_state(
+    optimizer: torch.optim.Optimizer, named: Mapping[str, Tensor], state: Mapping[str, Any]
+) -> None:
+    """Replace the optimiser's state by that of `optimizer_state`, whose tensors must now be whole."""
+    optimizer.state.clear()
+    for key, value in state.items():
+        name, kind = key.rsplit("/", 1)
+        if name in named:
+            optimizer.state[named[name]][kind] = placed_like(named[name], value)
+
+
 def sum_gradients(parameters: Iterable[Tensor], group: Group) -> None:
     """Gives every worker the sum of all workers' gradients. Divide the loss by the whole batch's count.
 
@@ -76,13 +107,6 @@ def sum_gradients(parameters: Iterable[Tensor], group: Group) -> None:
         # Fused optimisers pair a weight with its gradient by their places in memory.
         if parameter.grad is not None and not parameter.is_contiguous():
             parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
-
-
-def gradient_norm(parameters: Iterable[Tensor], group: Group) -> float:
-    """The norm of the whole gradient, of which some parts may be shards. It is the same on every worker."""
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    own = [local_part(gradient) for gradient in gradients if is_sharded(gradient) or group.is_main]
-    return math.hypot(*group.gather(float(torch.nn.utils.get_total_norm(own))))
 
 
 def copy_from_main(tensors: Iterable[Tensor], group: Group) -> None:

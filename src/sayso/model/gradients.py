@@ -1,18 +1,135 @@
-"""The steps of an update: accumulate, normalise, clip, step."""
+"""One optimiser step: accumulate, sum over ranks, divide, clip and step."""
 
 import math
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from sayso.errors import UsageError
+from sayso.model.parallel import Parallel
 from sayso.model.types import Loss
 
 Sums = dict[str, tuple[float, float]]  # a sum and a count, for "loss" and each statistic
+
+
+class GradientStep:
+    """Adds up the losses of microbatches, and on exit steps the optimiser on the gradient of their mean.
+
+    Args:
+        optimizer: with None, the gradient is added to those that `network` has, and nothing is stepped.
+        max_norm: the gradient is scaled down to this norm.
+        network: all the weights that a loss may reach, where the optimiser may lack some.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer | None,
+        max_norm: float | None = None,
+        parallel: Parallel | None = None,
+        network: nn.Module | None = None,
+    ) -> None:
+        if max_norm is not None and not max_norm > 0:
+            raise UsageError(f"max_grad_norm must be above 0, or None, not {max_norm}.")
+        self.optimizer, self.max_norm, self.parallel = optimizer, max_norm, parallel or Parallel()
+        self.stats: dict[str, float] = {}  # after exit: each mean over all ranks, grad_norm and skipped
+        self._reachable = dict(network.named_parameters()) if network else {}
+        self._sums: Sums = {"loss": (0.0, 0.0)}
+        self._block = self._run()
+
+    def __enter__(self) -> "GradientStep":
+        self._block.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._block.__exit__(*error)
+
+    def backward(self, loss: Loss | tuple[Any, ...]) -> None:
+        """Add a microbatch's loss, which is a sum and a count."""
+        loss = as_loss(loss)
+        self.parallel.backward(loss.total if loss.total.requires_grad and loss.count else None)
+        _add(self._sums, {**loss.stats, "loss": (loss.total, loss.count)})
+
+    @contextmanager
+    def _run(self) -> Iterator[None]:
+        optimizer, parallel = self.optimizer, self.parallel
+        if optimizer:
+            parallel.prepare_optimizer(optimizer)
+        trained = parameters_of(optimizer) if optimizer else list(self._reachable.values())
+        touched = list(dict.fromkeys([*trained, *self._reachable.values()]))
+        earlier = take_gradients(touched)
+        try:
+            with parallel.session(trains=True), torch.enable_grad():
+                yield
+            sums: Sums = {}
+            for share in parallel.gather(self._sums):
+                _add(sums, share)
+            self.stats = {name: total / count if count else 0.0 for name, (total, count) in sums.items()}
+            if count := sums["loss"][1]:
+                parallel.reduce_gradients(trained, count)
+            else:
+                take_gradients(touched)
+            if optimizer:
+                self._warn_if_left_out(trained)
+                self.stats |= clip_and_step(optimizer, self.max_norm, parallel)
+        except BaseException:
+            take_gradients(touched)
+            raise
+        finally:
+            if optimizer:
+                take_gradients(touched)
+            else:
+                add_gradients(touched, earlier)
+
+    def _warn_if_left_out(self, trained: Sequence[Tensor]) -> None:
+        """A head that was added after the optimiser, or another model's optimiser, would train nothing."""
+        known = set(map(id, trained))
+        missed = [name for name, p in self._reachable.items() if p.grad is not None and id(p) not in known]
+        if any(name.startswith("heads.") for name in missed) or (
+            missed and all(p.grad is None for p in trained)
+        ):
+            message = "The loss trains weights that the optimiser lacks. Was it built before them?"
+            warnings.warn(message, stacklevel=5)
+
+
+def clip_and_step(optimizer: Optimizer, max_norm: float | None, parallel: Parallel) -> dict[str, float]:
+    """Step on the gradients that the optimiser's weights hold, unless they are not finite."""
+    parameters = parameters_of(optimizer)
+    norm = parallel.gradient_norm(parameters)
+    if math.isfinite(norm):
+        with parallel.stepping():
+            if max_norm is not None and norm > max_norm:
+                nn.utils.clip_grads_with_norm_(parameters, max_norm, torch.tensor(norm), foreach=False)
+            optimizer.step()
+    return {"grad_norm": norm, "skipped": float(not math.isfinite(norm))}
+
+
+def make_optimizer(
+    parameters: Iterable[Any], kind: Callable[..., Any] = torch.optim.Adam, **settings: Any
+) -> Optimizer:
+    """An optimiser over parameter groups, or over those parameters that are trainable. Adam is fused."""
+    trained = [each for each in parameters if isinstance(each, dict) or each.requires_grad]
+    if not trained:
+        raise UsageError("Nothing can be trained: every weight is frozen.")
+    if kind in (torch.optim.Adam, torch.optim.AdamW) and not {"foreach", "differentiable"} & set(settings):
+        settings = {"fused": True, **settings}
+    return kind(trained, **settings)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _add(sums: Sums, more: dict[str, Any]) -> None:
+    for name, (total, count) in more.items():
+        before = sums.get(name, (0.0, 0.0))
+        sums[name] = (before[0] + _number(total), before[1] + _number(count)) if count else before
 
 
 def accumulate(result: Any, sums: Sums) -> None:

@@ -1,33 +1,47 @@
 """A language model as a policy."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from sayso.errors import UsageError
-from sayso.model import gradients
-from sayso.model.adapters import frozen_copy
 from sayso.model.generation import Adjust, Generator, Sample, Sampling
+from sayso.model.gradients import GradientStep, make_optimizer
 from sayso.model.packing import batching
 from sayso.model.packing.kv_cache import KVCache
 from sayso.model.packing.network import Network
+from sayso.model.parallel import Parallel, calls_are_local
 from sayso.model.sampling import Seed, check_temperature, check_whole, context_seeds
 from sayso.model.scoring import Request, score_batch, score_with_reuse
 from sayso.model.tokenization import TokenRules, check_contexts
 from sayso.model.types import Candidates, Encoded, Generation, Ids, LossFunction, Output, Text
 
+T = TypeVar("T")
+
 
 class LanguageModel:
-    """Scores, samples and trains continuations of contexts. `load` builds one."""
+    """Scores, samples and trains continuations of contexts. `load` builds one.
+
+    With several ranks, all make the same call, compute a share each, and get the whole result. The whole
+    batch is checked first, so that all ranks refuse bad input alike.
+    """
 
     def __init__(
-        self, network: Network, token_rules: TokenRules, hidden_size: int, token_budget: int, cache_mb: float
+        self,
+        network: Network,
+        token_rules: TokenRules,
+        hidden_size: int,
+        token_budget: int,
+        cache_mb: float,
+        parallel: Parallel | None = None,
     ) -> None:
+        self.parallel = parallel or Parallel()
         self.network = network
         self.token_rules = token_rules
         self.hidden_size = hidden_size
@@ -46,7 +60,12 @@ class LanguageModel:
     @property
     def device(self) -> torch.device:
         """Where heads and results are."""
-        return self.network.runner.device
+        return self.parallel.device or self.network.runner.device
+
+    def running(self, network: Network, parallel: Parallel) -> "LanguageModel":
+        """A model with this one's tokenizer and settings, which runs `network` on `parallel`."""
+        sizes = (self.hidden_size, self.token_budget, self.cache_mb)
+        return LanguageModel(network, self.token_rules, *sizes, parallel)
 
     def add_head(self, name: str, module: nn.Module) -> None:
         """Add a module that maps [N, hidden_size] to [N, ...]."""
@@ -56,7 +75,7 @@ class LanguageModel:
             self.heads[name] = module
         except (KeyError, TypeError) as error:
             raise UsageError(f"Cannot add the head {name!r}: {error.args[0]}.") from error
-        module.to(self.device)
+        self.parallel.replicate(module.to(self.device))
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         return self.network.named_parameters()
@@ -81,7 +100,8 @@ class LanguageModel:
         outer = self._cache
         self._cache = outer or KVCache(self.cache_mb * 2**20)
         try:
-            yield self
+            with self.parallel.frozen(prefixes=self.layout == "tree"):
+                yield self
         finally:
             self._cache = outer
 
@@ -121,9 +141,35 @@ class LanguageModel:
         """
         request = self._request(temperature, heads, token_heads, reduce, kl_to)
         batch = self.token_rules.encode_batch(contexts, candidates, add_eos)
+        # A graph cannot be sent to another rank, so a call with gradients is never divided.
+        if torch.is_grad_enabled() or not batch or not self._divides():
+            bounded = calls_are_local()
+            with self.parallel.session():
+                return self._score(batch, request, bounded)
+        places = self._divided(batch, lambda share: self._score([batch[index] for index in share], request))
+        whole = Output.join([output.select(row) for output, row in places])
+        if self.device.type == "cpu":
+            return whole
+        return Output(**tree_map_only(Tensor, lambda tensor: tensor.to(self.device), vars(whole)))
+
+    def _score(self, batch: Sequence[Encoded], request: Request, bounded: bool = False) -> Output:
         if self._cache is None or not self.cache_mb or torch.is_grad_enabled():
-            return score_batch(self.network, batch, request, self.token_budget)
+            return score_batch(self.network, batch, request, self.token_budget, bounded=bounded)
         return score_with_reuse(self.network, batch, request, self.token_budget, self._cache)
+
+    def _divides(self) -> bool:
+        return self.parallel.size > 1 and not calls_are_local()
+
+    def _divided(
+        self, batch: Sequence[Encoded], compute: Callable[[list[int]], T], each: int = 0
+    ) -> list[tuple[T, int]]:
+        """Let each rank compute its share. For each item, return its rank's result and its row there."""
+        shares = self.parallel.split(batch, self.token_cost, each, cached=True)
+        with self.parallel.session():
+            own = compute(shares[self.parallel.rank])
+        results = zip(self.parallel.gather(own), shares, strict=True)
+        places = {index: (result, row) for result, share in results for row, index in enumerate(share)}
+        return [places[index] for index in range(len(batch))]
 
     def _request(
         self,
@@ -193,19 +239,31 @@ class LanguageModel:
         if strings and self.tokenizer is None:
             raise UsageError("Stop strings need a tokenizer. Pass tokenizer= to load.")
         prompts = self._prompts(contexts, max_new_tokens)
-        samples = [
-            Sample(
-                prompt, self.token_rules.trailing_spaces(context), np.random.default_rng([own_seed, index])
-            )
-            for context, prompt, own_seed in zip(contexts, prompts, context_seeds(prompts, seed), strict=True)
-            for index in range(n)
-        ]
+        seeds = context_seeds(prompts, seed)
         cache = self._cache or KVCache(self.cache_mb * 2**20)
+
+        def write(share: Sequence[int]) -> list[list[Generation]]:
+            samples = [
+                Sample(
+                    prompts[i],
+                    self.token_rules.trailing_spaces(contexts[i]),
+                    np.random.default_rng([seeds[i], number]),
+                )
+                for i in share
+                for number in range(n)
+            ]
+            generator = Generator(self.network, self.token_rules, sampling, self.token_budget, cache)
+            written = generator.write(samples)
+            return [written[start : start + n] for start in range(0, len(written), n)]
+
         with torch.no_grad():
-            written = Generator(self.network, self.token_rules, sampling, self.token_budget, cache).write(
-                samples
-            )
-        return [written[start : start + n] for start in range(0, len(written), n)]
+            if not self._divides():
+                with self.parallel.session():
+                    return write(range(len(prompts)))
+            if seed is None:  # each rank has drawn its own
+                seeds = self.parallel.gather(seeds)[0]
+            places = self._divided([(prompt, ()) for prompt in prompts], write, max(n * max_new_tokens, 1))
+        return [samples[row] for samples, row in places]
 
     def _prompts(self, contexts: Sequence[Text], max_new_tokens: int) -> list[Ids]:
         """Truncation, where it is chosen, makes room for the new tokens in up to half the window."""
@@ -218,121 +276,84 @@ class LanguageModel:
         return context_seeds(self._prompts(contexts, max_new_tokens), seed)
 
     def token_cost(self, batch: Sequence[Encoded]) -> int:
-        """About how many tokens the model computes for `codec.encode_batch`'s result."""
+        """About how many tokens the model computes for pairs of context ids and candidates' ids."""
         return batching.token_cost(batch, self.layout)
 
-    def microbatches(self, batch: Sequence[Encoded], token_budget: int | None = None) -> list[list[int]]:
-        """Positions in `codec.encode_batch`'s result, cut by distinct tokens."""
-        return batching.cut(batch, self.layout, token_budget or self.token_budget)
-
-    def backward(
+    def split(
         self,
-        contexts: Sequence[Text],
-        candidates: Candidates,
-        loss: LossFunction,
-        *,
+        batch: Sequence[Encoded],
+        together: Sequence[Hashable] | None = None,
         token_budget: int | None = None,
-        **forward_options: Any,
-    ) -> dict[str, float]:
-        """Add the gradient of the whole batch's mean loss to the parameters, a microbatch at a time.
+    ) -> list[list[int]]:
+        """This rank's microbatches, as sorted positions in a batch of context ids and candidates' ids.
 
-        `loss(out, indices)` gets a microbatch's output and its contexts' positions in the batch.
-        The result holds the means of "loss" and of each statistic.
+        Items with the same label in `together` are never split over microbatches or ranks.
         """
-        parameters = list(self.parameters())
-        earlier = gradients.take_gradients(parameters)
-        try:
-            return self._backward(contexts, candidates, loss, parameters, token_budget, **forward_options)
-        except BaseException:
-            gradients.take_gradients(parameters)
-            raise
-        finally:
-            gradients.add_gradients(parameters, earlier)
+        batch = [(tuple(context), tuple(map(tuple, candidates))) for context, candidates in batch]
+        budget, rank = token_budget or self.token_budget, self.parallel.rank
+        labelled: dict[Hashable, list[int]] = {}
+        labels = range(len(batch)) if together is None else together
+        for index, label in zip(range(len(batch)), labels, strict=True):
+            labelled.setdefault(label, []).append(index)
+        members = list(labelled.values())
+        groups = [tuple(sorted(batch[index] for index in indices)) for indices in members]
+        share = self.parallel.split(groups, lambda some: self.token_cost(list(chain(*some))))[rank]
+        if len(groups) == len(batch):
+            parts = batching.cut([batch[index] for index in share], self.layout, budget)
+        else:
+            parts = batching.cut_groups([groups[index] for index in share], self.layout, budget)
+        return [sorted(index for row in part for index in members[share[row]]) for part in parts]
 
-    def _backward(
-        self,
-        contexts: Sequence[Text],
-        candidates: Candidates,
-        loss: LossFunction,
-        parameters: Sequence[Tensor],
-        token_budget: int | None = None,
-        add_eos: bool = False,
-        **options: Any,
-    ) -> dict[str, float]:
-        if token_budget is not None and token_budget < 1:
-            raise UsageError(f"token_budget must be at least 1, not {token_budget}.")
-        budget = token_budget or self.token_budget
-        request = self._request(**options)
-        batch = self.token_rules.encode_batch(contexts, candidates, add_eos)
-        sums: gradients.Sums = {"loss": (0.0, 0.0)}
-        with torch.enable_grad():
-            for indices in map(sorted, self.microbatches(batch, budget)):
-                part = [batch[index] for index in indices]
-                gradients.accumulate(
-                    loss(score_batch(self.network, part, request, budget, bounded=True), indices), sums
-                )
-        gradients.normalise(parameters, sums["loss"][1])
-        return gradients.means(sums)
-
-    def optimizer(
-        self, kind: Callable[..., Any] = torch.optim.Adam, **settings: Any
-    ) -> torch.optim.Optimizer:
-        """An optimiser over the trainable parameters, with its fused kernel where it has one."""
-        trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        if not trainable:
-            raise UsageError("Nothing can be trained: the model is frozen and has no trainable head.")
-        if kind in (torch.optim.Adam, torch.optim.AdamW) and not {"foreach", "differentiable"} & set(
-            settings
-        ):
-            settings = {"fused": True, **settings}
-        return kind(trainable, **settings)
+    def gradient_step(
+        self, optimizer: torch.optim.Optimizer | None, max_grad_norm: float | None = None
+    ) -> GradientStep:
+        """One optimiser step, as a `with` block. Inside it, `forward` computes on this rank alone."""
+        if optimizer and self._cache is not None:
+            raise UsageError("The weights cannot be updated inside frozen().")
+        return GradientStep(optimizer, max_grad_norm, self.parallel, self.network)
 
     def update(
         self,
         contexts: Sequence[Text],
         candidates: Candidates,
         loss: LossFunction,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | None,
         *,
         max_grad_norm: float | None = None,
-        **options: Any,
+        token_budget: int | None = None,
+        add_eos: bool = False,
+        **forward_options: Any,
     ) -> dict[str, float]:
-        """One optimiser step on `backward`'s gradient. The result also holds "grad_norm" and "skipped"."""
-        if self._cache is not None:
-            raise UsageError("The weights cannot be updated inside frozen().")
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise UsageError(f"max_grad_norm must be above 0, or None, not {max_grad_norm}.")
-        stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        touched = [*stepped, *self.parameters()]
-        gradients.take_gradients(touched)
-        try:
-            stats = self._backward(contexts, candidates, loss, stepped, **options)
-            self._warn_if_left_out(stepped)
-            norm = self._gradient_norm(stepped)
-            gradients.clip(stepped, norm, max_grad_norm)
-            return stats | gradients.step(optimizer, norm)
-        finally:
-            gradients.take_gradients(touched)
+        """Take one optimiser step on the batch's mean loss, computed a microbatch at a time.
 
-    def _warn_if_left_out(self, stepped: Sequence[Tensor]) -> None:
-        """A head that came after the optimiser, or another model's optimiser, would train nothing unseen."""
-        known = set(map(id, stepped))
-        missed = [p for p in self.parameters() if p.grad is not None and id(p) not in known]
-        in_heads = set(map(id, self.heads.parameters()))
-        if any(id(p) in in_heads for p in missed) or (missed and not gradients.gradients(stepped)):
-            warnings.warn(
-                "The loss trains weights that the optimiser lacks. Was it built before them?", stacklevel=3
-            )
+        `loss(out, indices)` gets a microbatch's output and its contexts' positions in the batch.
+        The result holds the means of "loss" and of each statistic, "grad_norm" and "skipped".
+        """
+        if token_budget is not None and token_budget < 1:
+            raise UsageError(f"token_budget must be at least 1, not {token_budget}.")
+        budget, request = token_budget or self.token_budget, self._request(**forward_options)
+        batch = self.token_rules.encode_batch(contexts, candidates, add_eos)
+        with self.gradient_step(optimizer, max_grad_norm) as step:
+            for indices in self.split(batch, token_budget=budget):
+                part = [batch[index] for index in indices]
+                step.backward(loss(score_batch(self.network, part, request, budget, bounded=True), indices))
+        return step.stats
 
-    def _gradient_norm(self, parameters: Sequence[Tensor]) -> float:
-        return gradients.gradient_norm(parameters)
+    def backward(
+        self, contexts: Sequence[Text], candidates: Candidates, loss: LossFunction, **options: Any
+    ) -> dict[str, float]:
+        """Add the gradient that `update` would step on to the parameters, and return the means."""
+        return self.update(contexts, candidates, loss, None, **options)
+
+    def optimizer(
+        self, kind: Callable[..., Any] = torch.optim.Adam, **settings: Any
+    ) -> torch.optim.Optimizer:
+        """An optimiser over the trainable parameters, with its fused kernel where it has one."""
+        return make_optimizer(self.parameters(), kind, **settings)
 
     def reference(self) -> "LanguageModel":
-        """The policy as it is now, without heads. It never moves, and shares the weights that are frozen."""
-        network = Network(
-            frozen_copy(self.model), self.precision, self.layout, False, self.network.layout.stepwise
-        )
-        return LanguageModel(network, self.token_rules, self.hidden_size, self.token_budget, self.cache_mb)
+        """A frozen copy of the model as it is now, without heads. It shares the weights that are frozen."""
+        return self.running(*self.parallel.reference(self.network))
 
 
 def _names(names: str | Iterable[str]) -> tuple[str, ...]:

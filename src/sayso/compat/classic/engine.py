@@ -20,11 +20,12 @@ from sayso.compat.classic.sampling import Guide, Ids, Job, Settings, write, writ
 from sayso.compat.classic.tracking import require_tracker
 from sayso.compat.launch.files import LaunchSettings, launch_settings
 from sayso.distributed.group import Group, join
-from sayso.distributed.parallel import spread
-from sayso.distributed.tensors import full_tensor, gradient_norm
+from sayso.distributed.parallel import parallelize
+from sayso.distributed.tensors import full_tensor
 from sayso.errors import UsageError
-from sayso.model import LanguageModel, gradients, load
+from sayso.model import LanguageModel, load
 from sayso.model.devices import choose_precision
+from sayso.model.parallel import local_calls
 
 log = logging.getLogger("sayso")
 T = TypeVar("T")
@@ -88,25 +89,25 @@ class Engine:
             # Sharding puts new parameters into the model, which leaves the old ones to this copy.
             model.whole_copy.append(copy.deepcopy(model, {id(each): each for each in model.parameters()}))
         options = {"gradient_checkpointing": gradient_checkpointing}
-        self.lm = self._spread(model.body, heads={} if critic else heads, **options)
-        self.critic = self._spread(critic, heads=heads, **options) if critic else self.lm
+        self.lm = self._load(model.body, heads={} if critic else heads, **options)
+        self.critic = self._load(critic, heads=heads, **options) if critic else self.lm
         self.start = self.lm.network.start
         if reference is not None:
-            self.reference = self._spread(reference.requires_grad_(False).eval())
+            self.reference = self._load(reference.requires_grad_(False).eval())
         for whole in model.whole_copy:
             lowered = self.launch.save_16bit and self.lm.precision == "bfloat16"
             whole.body.to("cpu", torch.bfloat16 if lowered else None)
         if self.sharded:
             model.body.save_pretrained = model.save_body  # its own would wait for the other processes
 
-    def _spread(self, body: Any, **options: Any) -> LanguageModel:
+    def _load(self, body: Any, **options: Any) -> LanguageModel:
         launch, device = self.launch, self.accelerator.device
         placed = "cpu" if self.sharded else "auto" if getattr(body, "hf_device_map", None) else device
         lm = load(body, self.tokenizer, device=placed, precision=self._precision(body), **options)
         if self.sharded:
             lm.heads.to(device)
         sharding = {"shard": launch.shard, "offload": launch.offload, "reshard": launch.reshard}
-        return spread(lm, self.group, device=device, **sharding)
+        return parallelize(lm, self.group, device=device, **sharding)
 
     def _precision(self, body: Any) -> str:
         """float32, as in the originals, unless the launch or the script asks for less."""
@@ -158,10 +159,10 @@ class Engine:
             )
         if self.sharded:
             return self.together(jobs, lambda everyones: write(lm, everyones, guide))
-        alone = LanguageModel(lm.network, lm.token_rules, lm.hidden_size, lm.token_budget, lm.cache_mb)
         if settings.foreign:
-            return write_with_transformers(alone, jobs, settings.untranslated)
-        return write(alone, jobs, guide)
+            return write_with_transformers(lm, jobs, settings.untranslated)
+        with local_calls():
+            return write(lm, jobs, guide)
 
     def optimizer(self, kind: Callable[..., Any], **settings: Any) -> torch.optim.Optimizer:
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
@@ -176,12 +177,10 @@ class Engine:
         if not self.sharded:
             self.accelerator.register_for_checkpointing(self.model, optimizer)
             return optimizer
-        from sayso.distributed.fsdp import follow_shards  # FSDP is slow to import
-
         kind = type(optimizer)
         if kind.__name__ == "Adafactor" or kind.__module__.startswith("bitsandbytes"):
             raise UsageError(f"The optimiser {kind.__name__} cannot step sharded weights. Use AdamW.")
-        follow_shards(optimizer)
+        self.lm.parallel.prepare_optimizer(optimizer)
         self.accelerator.register_save_state_pre_hook(self._save_model_alone)
         self.accelerator.register_load_state_pre_hook(
             lambda *_: self.model.require_whole("accelerator.load_state")
@@ -191,17 +190,6 @@ class Engine:
     def _save_model_alone(self, _models: Any, _weights: Any, folder: str) -> None:
         log.warning("With sharded weights, accelerator.save_state saves the model but not the optimiser.")
         self.model.save_pretrained(folder)
-
-    def step(self, optimizer: torch.optim.Optimizer, weights: Sequence[Any], clip: float | None) -> bool:
-        """Clip and step, unless the gradient is not finite. Says whether it stepped."""
-        with ExitStack() as stack:
-            if self.sharded:
-                from torch.distributed.tensor.experimental import implicit_replication
-
-                stack.enter_context(implicit_replication())  # shards and whole heads share the kernels
-            norm = gradient_norm(weights, self.group) if self.sharded else gradients.gradient_norm(weights)
-            gradients.clip(weights, norm, clip)
-            return not gradients.step(optimizer, norm)["skipped"]
 
     def refresh_whole_copy(self) -> None:
         """Bring the trained shards to the main process, which can then save without the others."""

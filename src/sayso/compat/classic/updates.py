@@ -48,7 +48,7 @@ class Updates:
         ]
         if gradients.gradients(stepped):
             gradients.normalise(stepped, self.pending / self.accumulation)
-            if not self.engine.step(self.optimizer, stepped, self.clip):
+            if gradients.clip_and_step(self.optimizer, self.clip, self.engine.lm.parallel)["skipped"]:
                 log.warning("A gradient was not finite, so its update was skipped.")
         gradients.take_gradients([*stepped, *self.engine.model.parameters()])
         self.pending = 0

@@ -42,6 +42,23 @@ def cut(batch: Sequence[Encoded], layout: str, budget: int) -> list[list[int]]:
     return parts
 
 
+def cut_groups(groups: Sequence[Sequence[Encoded]], layout: str, budget: int) -> list[list[int]]:
+    """Positions of groups, in parts of at most `budget` tokens. A group that is larger is a part alone."""
+    parts: list[list[int]] = []
+    room, previous, previous_cost = 0, (), 0  # type: tuple[int, Sequence[Encoded], int]
+    for index in sorted(range(len(groups)), key=lambda i: min(groups[i])):
+        cost = token_cost(groups[index], layout)
+        added = token_cost([*previous, *groups[index]], layout) - previous_cost
+        if parts and added <= room:
+            parts[-1].append(index)
+            room -= added
+        else:
+            parts.append([index])
+            room = budget - cost
+        previous, previous_cost = groups[index], cost
+    return parts
+
+
 def cut_padded(pairs: Sequence[tuple[Ids, Ids]], part: Sequence[int], limit: int) -> list[list[int]]:
     """A part's rows in pieces of at most `limit` tokens, since one long row would pad all the short ones."""
     pieces: list[list[int]] = [[]]

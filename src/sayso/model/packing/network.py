@@ -37,6 +37,10 @@ class Network(nn.Module):
         self.recompute = recompute
         self.start = None if self.model_parts.encoder is None else _decoder_start(self.model_parts.setting)
 
+    def with_model(self, model: Any) -> "Network":
+        """A network without heads that runs another copy of the model in the same way."""
+        return Network(model, self.runner.precision, self.layout.name, False, self.layout.stepwise)
+
     def line(self, context: Ids, continuation: Ids) -> Line:
         """The sequence to feed, read from the position that predicts the continuation's first token."""
         if self.start is None:
