@@ -11,7 +11,7 @@ from sayso import SaysoError, UsageError
 from sayso.envs import EnvBatch, Reply
 
 
-@pytest.mark.parametrize("parallel", [False, 2])
+@pytest.mark.parametrize("parallel", [False, pytest.param(2, marks=pytest.mark.slow)])
 def test_any_subset_steps_and_nothing_resets_by_itself(parallel, tmp_path):
     with EnvBatch("scripted_envs:ToyCounter-v0", {"folder": tmp_path}, [4, 7, 9], parallel) as batch:
         views = batch.reset({9: 90, 4: 0, 7: 70})
@@ -65,9 +65,45 @@ def test_step_many_gets_the_whole_call_unless_it_is_wrapped(id, parallel, observ
 def test_optional_methods_may_be_absent():
     batch = EnvBatch("scripted_envs:Scripted", {}, [0])
     batch.reset({0: 0})
-    assert batch.snapshot([0]) == {0: None}
+    assert (batch.snapshot([0]), batch.fingerprint(), batch.problems()) == ({0: None}, None, [])
     with pytest.raises(UsageError, match="has no expert"):
         batch.expert([0])
+
+
+def test_figures_in_info_are_read_and_other_uses_of_their_keys_survive():
+    info = {"metrics": {"depth": np.array([3]), "room": "hall", "rate": float("nan")}, "rewards": [1, 2]}
+    batch = EnvBatch("scripted_envs:Scripted", {"step": ("end", 0, True, False, info)}, [0])
+    batch.reset({0: 0})
+    outcome = batch.step({0: "go"})[0]
+    assert (outcome.metrics, outcome.rewards, outcome.view.info["rewards"]) == ({"depth": 3}, {}, [1, 2])
+
+
+def test_half_a_character_is_replaced_in_text_and_refused_in_an_action():
+    first = ("ls: \udcff.log", {"goal": "cut \ud83d", "task": "\udc80"})
+    step = ("", 0, False, False, {"actions": ["rm \udcff.log"]})
+    batch = EnvBatch("scripted_envs:Scripted", {"reset": first, "step": step}, [0])
+    view = batch.reset({0: 0})[0]
+    assert (view.observation, view.goal, view.info["task"]) == ("ls: \ufffd.log", "cut \ufffd", "\ufffd")
+    with pytest.raises(UsageError, match=r"'rm .udcff.log', which has half of a character"):
+        batch.step({0: "ls"})
+
+
+@pytest.mark.parametrize("parallel", [False, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_failing_close_hides_no_error(parallel, tmp_path, caplog, capfd):
+    batch = EnvBatch("scripted_envs:Unclosable", {}, [0, 1], parallel)
+    batch.reset({0: 0})
+    with pytest.raises(UsageError, match="no such move"), batch:
+        batch.step({0: "raise"})
+    assert "close" not in caplog.text + capfd.readouterr().err
+
+
+def test_a_failing_close_is_one_warning_and_the_others_still_close(caplog, monkeypatch):
+    closed = []
+    monkeypatch.setattr("scripted_envs.Unclosable.close", lambda self: closed.append(self) or 1 / 0)
+    with EnvBatch("scripted_envs:Unclosable", {}, [0, 1, 2]) as batch:
+        batch.reset({0: 0})
+    assert len(closed) == 3
+    assert ["close raised ZeroDivisionError" in message for message in caplog.messages] == [True]
 
 
 def test_a_snapshot_is_a_copy_that_json_can_hold(monkeypatch):
@@ -81,6 +117,7 @@ def test_a_snapshot_is_a_copy_that_json_can_hold(monkeypatch):
         batch.snapshot([0])
 
 
+@pytest.mark.slow
 def test_a_dead_process_is_named_and_the_others_end(tmp_path):
     with EnvBatch("scripted_envs:Counter", {"folder": tmp_path}, [0, 1], parallel=2) as batch:
         batch.reset({0: 0, 1: 1})
@@ -89,6 +126,7 @@ def test_a_dead_process_is_named_and_the_others_end(tmp_path):
     assert [alive(pid) for pid in recorded_pids(tmp_path)] == [False, False]
 
 
+@pytest.mark.slow
 def test_a_busy_process_ends_when_its_parent_is_killed(tmp_path):
     script = f"""
 from sayso.envs import EnvBatch

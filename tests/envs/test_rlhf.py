@@ -1,3 +1,4 @@
+import functools
 import re
 
 import numpy as np
@@ -5,11 +6,16 @@ import pytest
 
 from sayso import UsageError
 from sayso.envs import EVALUATION_SEEDS, EnvBatch, Reply, make, rlhf
+from sayso.envs.contract import VALIDATION_SEEDS
 
 ID = "sayso/Prompts-v0"
 TEXTS = [f"prompt {number}" for number in range(20)]
 ROWS = [{"prompt": "one", "Answer": 1, "topic": "a"}, {"prompt": "two", "Answer": 2}]
 REPLY = Reply("a b", [5, 6], ["a", " b"])
+
+
+def len_of(replies):
+    return list(map(len, replies))
 
 
 def walk(first, count, **kwargs):
@@ -28,8 +34,10 @@ def reward_rows(reward):
 @pytest.mark.parametrize(("share", "held"), [(0.1, 2), (0.25, 5), (0.001, 1)])
 def test_seeds_walk_a_shuffle_and_evaluation_has_prompts_of_its_own(share, held):
     training = walk(123, 20 - held, prompts=TEXTS, eval_share=share)
-    evaluation = walk(EVALUATION_SEEDS + 2**29, held, prompts=TEXTS, eval_share=share)
-    assert sorted(training + evaluation) == sorted(TEXTS)
+    test = set(walk(EVALUATION_SEEDS, held, prompts=TEXTS, eval_share=share))
+    validation = set(walk(VALIDATION_SEEDS, held, prompts=TEXTS, eval_share=share))
+    assert sorted([*training, *test, *(validation - set(training))]) == sorted(TEXTS)
+    assert (len(test), test & validation) == ({1: 1, 2: 1, 5: 3}[held], set())
     assert training == walk(123 + 20 - held, 20 - held, prompts=TEXTS, eval_share=share)
     assert walk(0, 20, prompts=TEXTS, eval_share=0) != TEXTS
 
@@ -43,6 +51,61 @@ def test_eval_prompts_are_taken_out_of_training():
     rows = {"prompts": [{"q": "a"}, {"q": "b"}], "eval_prompts": ["b", "c"], "column": "q"}
     assert set(walk(0, 4, **rows)) == {"a"}
     assert set(walk(EVALUATION_SEEDS, 4, **rows)) == {"b", "c"}
+
+
+def test_validation_never_plays_eval_prompts(caplog):
+    rows = {"prompts": ["north", "south", "east"], "eval_prompts": ["up", "down"]}
+    assert set(walk(VALIDATION_SEEDS, 6, **rows)) == {"north", "south", "east"}
+    assert "validation_prompts" in caplog.text
+    rows["validation_prompts"] = ["east", "UP", "west"]
+    sides = [set(walk(first, 6, **rows)) for first in (0, VALIDATION_SEEDS, EVALUATION_SEEDS)]
+    assert sides == [{"north", "south"}, {"east", "west"}, {"up", "down"}]
+
+
+def test_texts_that_differ_in_spaces_or_case_are_on_one_side():
+    rows = [*TEXTS, *(text.upper().replace(" ", "  ") for text in TEXTS)]
+    sides = [
+        walk(first, 40, prompts=rows, eval_share=0.6) for first in (0, VALIDATION_SEEDS, EVALUATION_SEEDS)
+    ]
+    training, validation, test = ({text.split()[1] for text in side} for side in sides)
+    assert len(training) + len(validation) + len(test) == 20
+    assert training | validation | test == set(map(str, range(20)))
+
+
+def test_a_larger_share_keeps_validation_rows_out_of_the_test():
+    validation = set(walk(VALIDATION_SEEDS, 20, prompts=TEXTS, eval_share=0.3))
+    assert not validation & set(walk(EVALUATION_SEEDS, 20, prompts=TEXTS, eval_share=0.8))
+
+
+def test_training_rows_are_those_of_stored_runs():
+    batch = EnvBatch(ID, {"prompts": [*TEXTS, "PROMPT 3"], "reward": len_of, "eval_share": 0.3}, [0])
+    assert batch.fingerprint() == "cb92e0d4f754e7aa29c2c0d9285c222bea026fa625eb03c4718384b3c14ef424"
+
+
+def test_problems_name_each_row_and_its_side():
+    kwargs = {"prompts": ["a", "b", "c"], "eval_prompts": ["d", "b"], "reward": len_of}
+    assert EnvBatch(ID, kwargs, [3]).problems() == [
+        ("prompts, row 1", "a", False),
+        ("prompts, row 3", "c", False),
+        ("eval_prompts, row 1", "d", True),
+        ("eval_prompts, row 2", "b", True),
+    ]
+
+
+@pytest.mark.parametrize(("share", "held_out"), [(0, False), (0.1, True)])
+def test_a_reset_says_whether_its_row_is_held_out(share, held_out):
+    env = make(ID, {"prompts": TEXTS, "reward": len_of, "eval_share": share})
+    assert [env.reset(seed=seed)[1]["held_out"] for seed in (0, EVALUATION_SEEDS)] == [False, held_out]
+
+
+def test_every_part_of_a_reward_is_kept_or_named(caplog):
+    def graded(weight):
+        return [{"reward": weight, "style": np.float32(0.5), "right": True, "why": "neat", "unused": None}, 1]
+
+    first, second = reward_rows(functools.partial(graded, weight=2))
+    assert (first.rewards, second.rewards) == ({"graded": 2, "style": 0.5, "right": 1}, {"graded": 1})
+    assert ["'why'" in message for message in caplog.messages] == [True]
+    assert reward_rows(lambda: [[1, 2], 0])[0].rewards == {"reward": 3}
 
 
 def test_the_reward_is_called_once_with_the_columns_that_it_takes():
@@ -98,6 +161,7 @@ def test_a_bad_reward_is_named(reward, message):
     [
         ({}, "needs prompts"),
         ({"prompts": ["only"]}, "no prompt is left for training"),
+        ({"prompts": ["a", {"prompt": "b", "answer": ["\udce9"]}]}, "row 2 holds .* half of a character"),
         ({"prompts": TEXTS, "eval_share": 1}, "eval_share must be"),
         ({"prompts": [{"prompt": 7}]}, "the 'prompt' of row 1 must be text"),
         ({"prompts": ROWS, "eval_prompts": TEXTS}, "eval_prompts: the reward function needs 'answer'"),

@@ -62,6 +62,20 @@ class Together(Counter):
         return [(f"one of {len(envs)}", 0, True, False, {}) for _ in envs]
 
 
+class Unclosable(Counter):
+    def close(self):
+        raise OSError("the socket is gone")
+
+
+class Waiting(Counter):
+    """Its step waits until there is a file called "go" in its folder."""
+
+    def step(self, action):
+        while not Path(self.folder, "go").exists():
+            time.sleep(0.01)
+        return super().step(action)
+
+
 class Unseeded(Scripted):
     def reset(self, seed=None):
         return str(random.random()), {}

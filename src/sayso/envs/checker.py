@@ -2,10 +2,12 @@
 
 import logging
 import random
+from contextlib import closing
 from typing import Any
 
 from sayso.envs.contract import EVALUATION_SEEDS, Reply
 from sayso.envs.factory import require_methods
+from sayso.envs.hangs import HangWatch
 from sayso.envs.local import LocalEnvs
 
 logger = logging.getLogger("sayso")
@@ -22,8 +24,9 @@ def check(env: Any) -> list[str]:
     """
     require_methods(env)
     name = type(getattr(env, "unwrapped", env)).__name__
-    envs = LocalEnvs(name, {0: env})
-    first, second = ([_play(envs, seed) for seed in _SEEDS] for _ in range(2))
+    with closing(HangWatch()) as watch:
+        envs = LocalEnvs(name, {0: env}, watch)
+        first, second = ([_play(envs, seed) for seed in _SEEDS] for _ in range(2))
     warnings = []
     if first != second:
         warnings.append(

@@ -1,10 +1,13 @@
 """What a text environment gives an agent, read from Gymnasium's tuples and validated."""
 
 import math
+import numbers
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from decimal import Decimal
+from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
 from gymnasium.spaces import Space
@@ -13,6 +16,11 @@ from sayso.errors import UsageError
 
 # Training resets use seeds below this one, and evaluation uses the rest.
 EVALUATION_SEEDS = 2**30
+# Evaluation during training counts from here, so that `best` is not chosen on what `sayso eval` reports.
+VALIDATION_SEEDS = EVALUATION_SEEDS + 2**29
+
+# Half of a character, as `errors="surrogateescape"` or a cut emoji leaves it. Tokenizers refuse it.
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 Transition = tuple[str, float, bool, bool, dict[str, Any]]
 
@@ -40,6 +48,16 @@ class Outcome:
     truncated: bool = False
     success: bool | None = None
     token_rewards: tuple[float, ...] | None = None  # one for each token of a written action
+    rewards: Mapping[str, float] = field(default_factory=dict)  # the numbers in info["rewards"]
+    metrics: Mapping[str, float] = field(default_factory=dict)  # the numbers in info["metrics"]
+
+
+class Problem(NamedTuple):
+    """One row of an environment's `problems()`."""
+
+    name: str  # for messages, such as "prompts, row 7"
+    text: str
+    held_out: bool  # training never plays it
 
 
 class Reply(str):
@@ -82,6 +100,16 @@ class TextEnv(gym.Env[str, str]):
 
     observation_space = AnyText()
     action_space = AnyText()
+
+
+def problem_key(text: str) -> str:
+    """What two texts share when they differ only in spaces or letter case."""
+    return " ".join(text.split()).casefold()
+
+
+def mend(text: str) -> str:
+    """Replace each lone surrogate by U+FFFD, the replacement character."""
+    return SURROGATE.sub("\ufffd", text)
 
 
 def show(value: Any) -> str:
@@ -141,7 +169,21 @@ def read_step(result: Any, before: View, action: str) -> Outcome:
         truncated and not terminated,
         None if success is None else read_flag(success, 'info["success"]'),
         None if by_token is None else read_token_rewards(by_token, action, 'info["token_rewards"]'),
+        _read_figures(info.get("rewards")),
+        _read_figures(info.get("metrics")),
     )
+
+
+def _read_figures(figures: Any) -> dict[str, float]:
+    """The named, finite numbers of a mapping. Anything else is skipped, as the key may have another use."""
+    found = {}
+    for name, value in figures.items() if isinstance(figures, Mapping) else ():
+        number = (
+            value.item() if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1 else value
+        )
+        if isinstance(name, str) and isinstance(number, numbers.Real | Decimal) and math.isfinite(number):
+            found[mend(name)] = float(number)
+    return found
 
 
 def _read_view(observation: Any, info: Any, before: View | None, live: bool) -> View:
@@ -154,9 +196,14 @@ def _read_view(observation: Any, info: Any, before: View | None, live: bool) -> 
         goal = before.goal if before else None
     elif not isinstance(goal, str):
         raise UsageError(f'info["goal"] must be a string, not {show(goal)}.')
-    rest = {key: value for key, value in info.items() if key not in _CONTRACT_KEYS}
+    goal = goal and mend(goal)
+    rest = {
+        key: mend(value) if isinstance(value, str) else value
+        for key, value in info.items()
+        if key not in _CONTRACT_KEYS
+    }
     new_goal = before is not None and goal != before.goal
-    return View(str(observation), _read_actions(info.get("actions"), live), goal, rest, new_goal)
+    return View(mend(str(observation)), _read_actions(info.get("actions"), live), goal, rest, new_goal)
 
 
 def _read_actions(actions: Any, live: bool) -> tuple[str, ...] | None:
@@ -168,6 +215,11 @@ def _read_actions(actions: Any, live: bool) -> tuple[str, ...] | None:
     for action in actions:
         if not isinstance(action, str) or not action.strip():
             raise UsageError(f'info["actions"] must hold strings with some text, not {show(action)}.')
+        if SURROGATE.search(action):  # The environment would not recognise a mended action.
+            raise UsageError(
+                f'info["actions"] holds {action!a}, which has half of a character (a lone surrogate). '
+                'Decode bytes with errors="replace".'
+            )
     if live and len(actions) == 0:
         raise UsageError(
             'info["actions"] is empty, but the episode goes on. '

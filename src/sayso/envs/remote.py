@@ -13,7 +13,7 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv
 
-from sayso.envs.contract import Outcome, View
+from sayso.envs.contract import Outcome, Problem, View
 from sayso.envs.factory import Factory
 from sayso.envs.local import LocalEnvs, build_all
 from sayso.errors import SaysoError, blame
@@ -24,9 +24,11 @@ _SECONDS_TO_CLOSE = 10
 class RemoteEnvs:
     """The methods of LocalEnvs, with the environments dealt out to processes."""
 
-    def __init__(self, factory: Factory, indices: Sequence[int], processes: int) -> None:
+    def __init__(
+        self, factory: Factory, indices: Sequence[int], processes: int, timeout: float | None
+    ) -> None:
         self._name = factory.id
-        hosts = [partial(_Host, factory, indices[start::processes]) for start in range(processes)]
+        hosts = [partial(_Host, factory, indices[start::processes], timeout) for start in range(processes)]
         try:
             # A fork would inherit the threads and the CUDA state of the trainer.
             self._vector = AsyncVectorEnv(hosts, shared_memory=False, context="spawn")
@@ -48,11 +50,17 @@ class RemoteEnvs:
     def snapshot(self, indices: Iterable[int]) -> dict[int, Any]:
         return self._ask("snapshot", dict.fromkeys(indices))
 
-    def close(self) -> None:
+    def fingerprint(self, indices: Iterable[int]) -> dict[int, str | None]:
+        return self._ask("fingerprint", dict.fromkeys(indices))
+
+    def problems(self, indices: Iterable[int]) -> dict[int, list[Problem]]:
+        return self._ask("problems", dict.fromkeys(indices))
+
+    def close(self, failing: bool) -> None:
         if self._vector.closed:
             return
         try:
-            self._vector.call_async("close_envs")
+            self._vector.call_async("close_envs", failing)
             self._vector.call_wait(_SECONDS_TO_CLOSE)
         except (EOFError, OSError, multiprocessing.TimeoutError):
             pass  # The process is dead or stuck, and there is nothing left to ask of it.
@@ -96,8 +104,9 @@ class _Host(gym.Env):
 
     observation_space = action_space = gym.spaces.Discrete(1)
 
-    def __init__(self, factory: Factory, indices: Sequence[int]) -> None:
+    def __init__(self, factory: Factory, indices: Sequence[int], timeout: float | None) -> None:
         self._factory = factory
+        self._timeout = timeout
         self._indices = indices
         self._envs: LocalEnvs | None = None  # Built late, since the vector also makes a host in the parent.
 
@@ -105,7 +114,7 @@ class _Host(gym.Env):
         try:
             if self._envs is None:
                 _follow_parent()
-                self._envs = build_all(self._factory, self._indices)
+                self._envs = build_all(self._factory, self._indices, self._timeout)
             own = {index: value for index, value in request.items() if index in self._indices}
             answer = getattr(self._envs, method)(own)
             with blame(f"{self._factory.id}: sending the result of {method} from its process"):
@@ -113,9 +122,9 @@ class _Host(gym.Env):
         except SaysoError as error:
             return cloudpickle.dumps(error)
 
-    def close_envs(self) -> None:
+    def close_envs(self, failing: bool) -> None:
         if self._envs is not None:
-            self._envs.close()
+            self._envs.close(failing)
 
 
 def _follow_parent() -> None:

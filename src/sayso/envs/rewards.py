@@ -1,5 +1,6 @@
 """The user's reward function, called on a batch of replies and held to its contract."""
 
+import functools
 import inspect
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +15,7 @@ from sayso.importing import find_callable
 
 @dataclass(frozen=True)
 class Row:
+    source: str  # the key of env.kwargs that gave it
     number: int  # among the rows of its source, from 1
     prompt: str
     columns: Mapping[str, Any]  # the others
@@ -29,6 +31,7 @@ class RewardFunction:
         self._function = find_callable(reward, "reward") if isinstance(reward, str) else reward
         if not callable(self._function):
             raise UsageError(f"reward must be a function or module:callable, not {show(reward)}.")
+        self._name = _name_of(self._function)
         self._arguments = _match_arguments(self._function, [*columns, "prompts", "replies"])
 
     def require(self, columns: Sequence[str], source: str) -> None:
@@ -52,7 +55,15 @@ class RewardFunction:
             raise UsageError(
                 f"the reward function returned {len(verdicts)} rewards for {len(replies)} replies."
             )
-        return list(map(_read_verdict, verdicts, rows, replies))
+        return [_read_verdict(self._name, *each) for each in zip(verdicts, rows, replies, strict=True)]
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    """The name under which a reward is logged: a function's own, or an object's class's."""
+    if isinstance(function, functools.partial):
+        return _name_of(function.func)
+    name = getattr(function, "__name__", type(function).__name__)
+    return name if name.isidentifier() else "reward"
 
 
 def _match_arguments(function: Callable[..., Any], offered: Sequence[str]) -> dict[str, str]:
@@ -76,16 +87,19 @@ def _match_arguments(function: Callable[..., Any], offered: Sequence[str]) -> di
     return arguments
 
 
-def _read_verdict(verdict: Any, row: Row, reply: str) -> tuple[float, dict[str, Any]]:
+def _read_verdict(name: str, verdict: Any, row: Row, reply: str) -> tuple[float, dict[str, Any]]:
     whose = f"for row {row.number} ({reprlib.repr(row.prompt)})"
     info: dict[str, Any] = {}
+    parts = {}
     if isinstance(verdict, Mapping):
         if "reward" not in verdict:
             raise UsageError(f"the dict {whose} has no key 'reward'. It has {show_names(verdict)}.")
         if verdict.get("success") is not None:
             info["success"] = read_flag(verdict["success"], f"the success {whose}")
+        parts = {key: value for key, value in verdict.items() if key not in ("reward", "success")}
         verdict = verdict["reward"]
     if isinstance(plain(verdict), list | tuple):
         info["token_rewards"] = read_token_rewards(verdict, reply, f"the reward {whose}")
-        return sum(info["token_rewards"], 0.0), info
-    return read_number(verdict, f"the reward {whose}"), info
+        verdict = sum(info["token_rewards"], 0.0)
+    reward = read_number(verdict, f"the reward {whose}")
+    return reward, info | {"rewards": {"reward" if name in parts else name: reward, **parts}}

@@ -1,13 +1,22 @@
 """RLHF as an environment of one step: a prompt, a written reply, a reward."""
 
 import copy
+import functools
 import hashlib
 import json
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from sayso.envs.contract import EVALUATION_SEEDS, TextEnv, Transition, show
+from sayso.envs.contract import (
+    EVALUATION_SEEDS,
+    VALIDATION_SEEDS,
+    Problem,
+    TextEnv,
+    Transition,
+    problem_key,
+    show,
+)
 from sayso.envs.reward_model import as_classifier
 from sayso.envs.rewards import RewardFunction, Row
 from sayso.envs.tables import read_rows
@@ -17,10 +26,14 @@ logger = logging.getLogger("sayso")
 
 
 class Prompts(TextEnv):
-    """Consecutive seeds walk a fixed shuffle of the rows, and evaluation's walk the held-out rows."""
+    """Consecutive seeds walk a fixed shuffle of the rows.
+
+    Training, evaluation during training (validation) and `sayso eval` (test) each walk rows of their own.
+    Where no row can be spared for validation, it walks the training rows, never the test rows.
+    """
 
     default_template = "raw"
-    path_kwargs = ("prompts", "eval_prompts")
+    path_kwargs = ("prompts", "eval_prompts", "validation_prompts")
 
     def __init__(
         self,
@@ -29,6 +42,7 @@ class Prompts(TextEnv):
         column: str = "prompt",
         eval_prompts: Any = None,
         eval_share: float = 0.1,
+        validation_prompts: Any = None,
     ) -> None:
         if prompts is None or reward is None:
             raise UsageError(f"env.kwargs needs {'prompts' if prompts is None else 'reward'}.")
@@ -37,25 +51,28 @@ class Prompts(TextEnv):
         if not isinstance(eval_share, int | float) or not 0 <= eval_share < 1:
             raise UsageError(f"eval_share must be at least 0 and below 1, not {eval_share!r}.")
         rows = _read(prompts, column, "prompts")
-        if eval_prompts is not None:
-            self._held_out = _read(eval_prompts, column, "eval_prompts")
-            self._training = _without(rows, self._held_out)
-            if shared := len(rows) - len(self._training):
-                logger.warning("Rows left out of training, since eval_prompts has their text: %d.", shared)
-        elif eval_share:
-            self._held_out = _hold_out(rows, eval_share)
-            self._training = _without(rows, self._held_out)
-        else:
-            self._held_out = self._training = rows
+        test = [] if eval_prompts is None else _read(eval_prompts, column, "eval_prompts")
+        validation = (
+            [] if validation_prompts is None else _read(validation_prompts, column, "validation_prompts")
+        )
+        self._training, self._validation, self._test = _split(rows, validation, test, eval_share)
         self._reward = RewardFunction(as_classifier(reward), _columns(rows))
-        if eval_prompts is not None:
-            self._reward.require(_columns(self._held_out), "eval_prompts")
+        for given in filter(None, (test, validation)):
+            self._reward.require(_columns(given), given[0].source)
         self._row = self._training[0]
         self._digest = _hash("".join(map(_row_digest, self._training))).hex()
 
     def fingerprint(self) -> str:
         """A digest of the training rows."""
         return self._digest
+
+    def problems(self) -> list[Problem]:
+        """Every row in use, in the order of its source."""
+        rows = [(row, False) for row in self._training] + [
+            (row, True) for row in self._validation + self._test
+        ]
+        rows.sort(key=lambda each: (each[0].source != "prompts", each[0].source, each[0].number))
+        return [Problem(f"{row.source}, row {row.number}", row.prompt, held_out) for row, held_out in rows]
 
     def make_sibling(self) -> Self:
         return copy.copy(self)
@@ -64,9 +81,23 @@ class Prompts(TextEnv):
         super().reset(seed=seed)
         if seed is None:
             seed = int(self.np_random.integers(EVALUATION_SEEDS))
-        rows = self._training if seed < EVALUATION_SEEDS else self._held_out
+        held_out = (
+            [] if seed < EVALUATION_SEEDS else self._test if seed < VALIDATION_SEEDS else self._validation
+        )
+        if seed == VALIDATION_SEEDS and self._test and not held_out:
+            _warn_once(
+                "Evaluation during training plays training rows, since the held-out ones are kept for "
+                "sayso eval. To give it rows of its own, set env.kwargs.validation_prompts.",
+                self._digest,
+            )
+        rows = held_out or self._training
         self._row = rows[seed % EVALUATION_SEEDS % len(rows)]
-        return self._row.prompt, {"row": self._row.number, "digest": self._digest}
+        return self._row.prompt, {
+            "row": self._row.number,
+            "digest": self._digest,
+            "problem_id": problem_key(self._row.prompt),
+            "held_out": bool(held_out),
+        }
 
     def step(self, action: str) -> Transition:
         return self.step_many([self], [action])[0]
@@ -84,7 +115,7 @@ def _read(source: Any, column: str, key: str) -> list[Row]:
         prompt = record.pop(column)
         if not isinstance(prompt, str):
             raise UsageError(f"{key}: the {column!r} of row {number} must be text, not {show(prompt)}.")
-        rows.append(Row(number, prompt, record))
+        rows.append(Row(key, number, prompt, record))
     return sorted(rows, key=lambda row: _hash(f"{row.number} {row.prompt}"))
 
 
@@ -96,21 +127,50 @@ def _row_digest(row: Row) -> str:
     return _hash(json.dumps([row.prompt, row.columns], skipkeys=True, default=lambda _: None)).hex()
 
 
+def _split(
+    rows: list[Row], validation: list[Row], test: list[Row], share: float
+) -> tuple[list[Row], list[Row], list[Row]]:
+    """The training, validation and test rows. No text is on two sides, even in other spaces or case."""
+    given = validation + test
+    drawn = _hold_out(rows, share) if share and not test else []
+    # Stored runs resume on these rows in this order, so they must never depend on anything else.
+    reserved = {row.prompt.strip() for row in given + drawn}
+    training = [row for row in rows if row.prompt.strip() not in reserved]
+    if not training:
+        raise UsageError(
+            "no prompt is left for training once evaluation has its own. Give more prompts, "
+            "or set eval_share=0 and no eval_prompts to evaluate on the training prompts."
+        )
+    if validation or test:
+        test = test or drawn
+    else:
+        # Every third text, in an order that a larger eval_share only extends.
+        texts = sorted({row.prompt.strip() for row in drawn}, key=_hash)
+        third = set(list(dict.fromkeys(map(problem_key, texts)))[1::3])
+        validation = [row for row in drawn if problem_key(row.prompt) in third]
+        test = _unlike(drawn, training + validation) or drawn
+    test, validation = _unlike(test, training), _unlike(validation, training + test)
+    if shared := len(rows + given) - len(training + validation + test):
+        logger.warning("Rows left out, since training and evaluation would share their text: %d.", shared)
+    return training, validation, test
+
+
 def _hold_out(rows: list[Row], share: float) -> list[Row]:
     texts = sorted({row.prompt.strip() for row in rows}, key=_hash)
     chosen = set(texts[: max(1, min(round(share * len(texts)), len(texts) - 1))])
     return [row for row in rows if row.prompt.strip() in chosen]
 
 
-def _without(rows: list[Row], held_out: list[Row]) -> list[Row]:
-    texts = {row.prompt.strip() for row in held_out}
-    kept = [row for row in rows if row.prompt.strip() not in texts]
-    if not kept:
-        raise UsageError(
-            "no prompt is left for training once evaluation has its own. Give more prompts, "
-            "or set eval_share=0 and no eval_prompts to evaluate on the training prompts."
-        )
-    return kept
+def _unlike(rows: list[Row], others: list[Row]) -> list[Row]:
+    """The rows whose text none of the others has."""
+    taken = {problem_key(row.prompt) for row in others} if rows else set()
+    return [row for row in rows if problem_key(row.prompt) not in taken]
+
+
+@functools.cache
+def _warn_once(message: str, digest: str) -> None:
+    """Log a warning once for each set of rows, however many evaluations a run has."""
+    logger.warning(message)
 
 
 def _columns(rows: list[Row]) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sayso.envs.contract import show
+from sayso.envs.contract import SURROGATE, show
 from sayso.errors import UsageError, blame
 from sayso.importing import import_extra
 
@@ -48,6 +48,8 @@ def _fold(name: Any) -> str:
 
 
 def _to_row(place: str, record: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    if half := _surrogate_in(record):
+        raise UsageError(f"{place} holds {half!a}, which is half of a character. Remove it.")
     if isinstance(record, str):
         return {names[0]: record}
     if not isinstance(record, Mapping):
@@ -59,6 +61,13 @@ def _to_row(place: str, record: Any, names: tuple[str, ...]) -> dict[str, Any]:
     if all(_is_empty(row.get(name)) for name in names):
         raise UsageError(f"{place} has nothing in its column {_either(names)}.")
     return row
+
+
+def _surrogate_in(value: Any) -> str | None:
+    if isinstance(value, str):
+        return found[0] if (found := SURROGATE.search(value)) else None
+    parts = value.items() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return next(filter(None, map(_surrogate_in, parts)), None)
 
 
 def _either(names: tuple[str, ...]) -> str:
@@ -118,17 +127,10 @@ def _read_text(path: Path) -> str:
 
 def _parse_json(text: str, first_line: int) -> Any:
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise UsageError(f"line {line} is not valid JSON: {error.msg}, column {error.colno}.") from error
-    # Text that was cut in the middle of an emoji keeps half of its escape, which tokenizers refuse.
-    if re.search(r"\\u[dD]", text) and (
-        half := re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False))
-    ):
-        place = "it" if "\n" in text.strip() else f"line {first_line}"
-        raise UsageError(f"{place} holds {half[0]!a}, which is half of a character. Remove it.")
-    return value
 
 
 def _read_csv(text: str, names: tuple[str, ...]) -> _Records:

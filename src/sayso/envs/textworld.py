@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from sayso.envs.contract import EVALUATION_SEEDS, TextEnv, Transition
+from sayso.envs.contract import EVALUATION_SEEDS, VALIDATION_SEEDS, TextEnv, Transition
 from sayso.errors import UsageError, one_of, whole_number
 from sayso.importing import import_extra
 
 _INFOS = ("admissible_commands", "description", "inventory", "objective", "policy_commands", "won")
 _LOOKING = ("examine", "look", "inventory")
 _ATTEMPTS = 20
-_SEED_BLOCK = EVALUATION_SEEDS // 2
+_SEED_BLOCK = VALIDATION_SEEDS - EVALUATION_SEEDS
 
 
 class TextWorld(TextEnv):
@@ -56,7 +56,10 @@ class TextWorld(TextEnv):
         self._game.seed(1)  # The interpreter's own randomness is otherwise seeded from the clock.
         self._state, self._steps = self._game.reset(), 0
         info = {"goal": _one_line(self._state["objective"]), "actions": self._commands(), "game": number}
-        return self._observe(feedback=""), info
+        return self._observe(feedback=""), info | {
+            "problem_id": number,
+            "held_out": number >= EVALUATION_SEEDS,
+        }
 
     def step(self, action: str) -> Transition:
         self._state, _, over = self._game.step(one_of("the action", action, self._commands()))

@@ -4,21 +4,23 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from sayso.config.objects import env_arguments
-from sayso.config.schema import PROMPTS_ENV, EnvConfig
+from sayso.config.schema import EnvConfig
 from sayso.distributed.group import Group
 from sayso.envs.batch import EnvBatch
-from sayso.envs.contract import Outcome, View
+from sayso.envs.contract import Outcome, Problem, View
 
 T = TypeVar("T")
 
 
 class Environments:
-    def __init__(self, settings: EnvConfig, count: int, group: Group) -> None:
+    """`count` environments, by index. A hang is reported before `timeout` seconds have passed."""
+
+    def __init__(self, settings: EnvConfig, count: int, group: Group, timeout: float | None = None) -> None:
         self.settings = settings
         self.count = count
         self.group = group
         self.own = range(group.rank, count, group.size)
-        self.batch = EnvBatch(settings.id, env_arguments(settings), self.own, parallel=settings.parallel)
+        self.batch = EnvBatch(settings.id, env_arguments(settings), self.own, settings.parallel, timeout)
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, tuple[View, Any]]:
         """Each first view, with the environment's snapshot."""
@@ -30,12 +32,16 @@ class Environments:
     def expert(self, indices: Iterable[int]) -> dict[int, str]:
         return self._everywhere(dict.fromkeys(indices), lambda own: self.batch.expert(list(own)))
 
+    def fingerprint(self) -> str | None:
+        """A digest of the environment's training data, or None where it gives none."""
+        return self.group.broadcast(self.batch.fingerprint() if self.group.is_main else None)
+
     def prompts_digest(self) -> str | None:
-        """Tells one set of RLHF training prompts from another."""
-        if self.settings.id != PROMPTS_ENV:
-            return None
-        view, _ = self.reset({0: 0})[0]
-        return view.info["digest"]
+        return self.fingerprint()
+
+    def problems(self) -> list[Problem]:
+        """The environment's fixed set of problems. The list is empty where it gives none."""
+        return self.group.broadcast(self.batch.problems() if self.group.is_main else [])
 
     def close(self) -> None:
         self.batch.close()

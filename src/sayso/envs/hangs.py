@@ -1,0 +1,67 @@
+"""Warns when a call into an environment takes long, and says where it waits."""
+
+import logging
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sayso.errors import blame
+
+logger = logging.getLogger("sayso")
+
+PATIENCE = 30.0  # seconds until the first warning
+
+_SAYSO = str(Path(__file__).parents[1])
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<", _SAYSO)
+
+
+class HangWatch:
+    """Watches calls from a thread of its own. It never ends one, since a slow call looks like a stuck one.
+
+    The first warning comes within half of `timeout`, before other workers give up waiting. Each warning
+    doubles the patience, so steps that are always slow cause only a few.
+    """
+
+    def __init__(self, timeout: float | None = None) -> None:
+        self._patience = PATIENCE if timeout is None else min(PATIENCE, timeout / 2)
+        self._current: tuple[str, int, float] | None = None  # the call's name, thread and start
+        self._stopped = threading.Event()
+        threading.Thread(target=self._run, name="sayso-hang-watch", daemon=True).start()
+
+    @contextmanager
+    def call(self, name: str) -> Iterator[None]:
+        """Surround a call into the user's code. Errors and warnings about it start with `name`."""
+        self._current = (name, threading.get_ident(), time.monotonic())
+        try:
+            with blame(name):
+                yield
+        finally:
+            self._current = None
+
+    def close(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(min(self._patience / 8, 2.0)):
+            if (current := self._current) is None:
+                continue
+            name, thread, start = current
+            if (seconds := time.monotonic() - start) >= self._patience:
+                self._patience *= 2
+                logger.warning("%s has not returned after %.0f s. %s", name, seconds, _where(thread))
+
+
+def _where(thread: int) -> str:
+    """Name the innermost line of the user's own code, and the library call that it waits for."""
+    stack = traceback.extract_stack(sys._current_frames().get(thread))
+    # The frames above the call into the environment are those of the user's script, not of the hang.
+    entry = max((at for at, frame in enumerate(stack) if frame.filename.startswith(_SAYSO)), default=0)
+    own = [frame for frame in stack[entry:] if not frame.filename.startswith(_LIBRARIES)]
+    frames = own[-1:] + [frame for frame in stack[-1:] if frame not in own]
+    places = [f"{frame.filename}, line {frame.lineno}, in {frame.name}" for frame in frames]
+    return f"It waits at {', which waits at '.join(places)}."
