@@ -14,7 +14,7 @@ import transformers
 from lamorel_runs import CANDIDATES, CONTEXTS, Spy, config_v2, in_processes, true_scores
 from omegaconf import OmegaConf
 
-from lamorel import Caller
+from lamorel import BaseModelInitializer, BaseUpdater, Caller
 from sayso import UsageError
 from sayso.compat.lamorel import building
 from sayso.compat.lamorel.generation import generate
@@ -192,11 +192,70 @@ def test_housekeeping_covers_the_models_gpus(monkeypatch):
 def build(monkeypatch):
     monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
 
-    def built(config):
+    def built(config, updater=None, adapt=None):
         groups = Groups(None, "llm", Group.alone(), [0, 1])
-        return building.build_wrapper(read_settings(config), groups, Plugins(None, {"spy": Spy()}, None))[0]
+        plugins = Plugins(updater, {"spy": Spy()}, adapt and Adapt(adapt))
+        return building.build_wrapper(read_settings(config), groups, plugins)[0]
 
     return built
+
+
+class Adapt(BaseModelInitializer):
+    def __init__(self, adapt):
+        self.adapt = adapt
+
+    def initialize_model(self, model):
+        model._modules["_LLM_model"] = self.adapt(model._LLM_model)
+        return model
+
+
+def lora(**options):
+    import peft
+
+    return lambda model: peft.get_peft_model(model, peft.LoraConfig(**options))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target_modules": ["q", "SelfAtention.v"]}, "target_modules has 'SelfAtention.v'"),
+        ({"target_modules": ["q", "lm_haed"]}, "has 'lm_haed'.*Did you mean 'lm_head'"),
+        ({"modules_to_save": ["final_layer_nrom"]}, "modules_to_save has 'final_layer_nrom'"),
+    ],
+)
+def test_a_lora_target_that_matches_nothing_is_refused_where_the_script_trains(
+    build, t5_folder, options, message
+):
+    with pytest.raises(UsageError, match=message):
+        build(config_v2(t5_folder), BaseUpdater(), lora(**options))
+    assert build(config_v2(t5_folder), None, lora(**options))._LLM_model.peft_config
+
+
+@pytest.mark.parametrize("targets", [None, ["q", "SelfAttention.v"], "all-linear", r".*\.wo"])
+def test_lora_targets_that_match_get_gradients(build, t5_folder, targets):
+    wrapper = build(config_v2(t5_folder), BaseUpdater(), lora(target_modules=targets))
+    wrapper(["__score"], ["go on"], [[" up and away"]], require_grad=True)[0]["__score"].sum().backward()
+    assert {weight.grad is not None for weight in wrapper.parameters() if weight.requires_grad} == {True}
+
+
+def test_an_adapter_loaded_for_inference_scores_but_refuses_to_train(build, t5_folder, tmp_path):
+    import peft
+
+    build(config_v2(t5_folder), adapt=lora())._LLM_model.save_pretrained(tmp_path)
+
+    def call(require_grad, frozen=False, **options):
+        def adapt(model):
+            adapted = peft.PeftModel.from_pretrained(model, tmp_path, **options)
+            return adapted.requires_grad_(False) if frozen else adapted
+
+        wrapper = build(config_v2(t5_folder), BaseUpdater(), adapt)
+        return wrapper(["__score", "spy"], ["go"], [[" up"]], require_grad=require_grad)[0]["__score"]
+
+    with pytest.raises(UsageError, match="'default' was loaded for inference.*is_trainable=True"):
+        call(True)
+    trainable = call(True, is_trainable=True)
+    assert trainable.requires_grad
+    assert call(False) == call(True, frozen=True, is_trainable=True) == trainable
 
 
 @pytest.mark.parametrize(
@@ -289,6 +348,8 @@ def test_a_models_own_code_runs_only_when_asked(build, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "register", lambda *args, **kwargs: None)
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert type(build(config_v2(folder))._LLM_model).__name__ == "GPT2LMHeadModel"
+    quoted = config_v3(folder, constructor_kwargs={"trust_remote_code": "false"})
+    assert type(build(quoted)._LLM_model).__name__ == "GPT2LMHeadModel"
     assert type(build(config_v2(folder, trust_remote_code=True))._LLM_model).__name__ == "Own"
 
 

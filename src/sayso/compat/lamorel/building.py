@@ -2,6 +2,7 @@
 
 import copyreg
 import os
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from sayso.compat.lamorel.links import Groups
 from sayso.compat.lamorel.plugins import Plugins
 from sayso.compat.lamorel.settings import ModelV2, ModelV3, Settings, SettingsV2
 from sayso.compat.lamorel.wrapper import Wrapper
-from sayso.errors import UsageError
+from sayso.errors import UsageError, suggest
 from sayso.model import adapters, devices, hub
 
 Model = ModelV2 | ModelV3
@@ -67,9 +68,28 @@ def _initialized(wrapper: Wrapper, plugins: Plugins) -> nn.Module:
         module = plugins.initializer.initialize_model(wrapper)
     if not isinstance(module, nn.Module):
         raise UsageError(f"initialize_model must return the module to use, not {module!r:.80}.")
-    if plugins.updater is None and wrapper.is_half:
+    if plugins.updater is not None:
+        _check_adapter_targets(module)
+    elif wrapper.is_half:
         module.requires_grad_(False)  # only weights that train are kept in float32
     return module.eval()
+
+
+def _check_adapter_targets(module: nn.Module) -> None:
+    """Refuse a module name that matches nothing. PEFT skips it in silence if another name matches."""
+    names = [f".{name}" for name, _ in module.named_modules()]
+    configs = [config for part in module.modules() for config in vars(part).get("peft_config", {}).values()]
+    for config, key in product(configs, ("target_modules", "modules_to_save")):
+        targets = getattr(config, key, None) or ()
+        if config.inference_mode or isinstance(targets, str):  # PEFT checks a pattern itself
+            continue
+        dot = "." if key == "target_modules" else ""  # as PEFT matches them
+        for target in sorted(targets):
+            if not any(name.endswith(dot + target) for name in names):
+                raise UsageError(
+                    f"The adapter's {key} has {target!r}, but the model has no such module to train."
+                    + (suggest(target, {name.rpartition(".")[2] for name in names}) or " Remove it.")
+                )
 
 
 def _read(chosen: Model, gpus: list[int], key: str) -> tuple[Any, Any]:
@@ -83,7 +103,7 @@ def _read(chosen: Model, gpus: list[int], key: str) -> tuple[Any, Any]:
             f"{key}.model_path is an adapter. Give {base}, and add the adapter in an initializer."
         )
     options = dict(chosen.constructor_kwargs) if isinstance(chosen, ModelV3) else {}
-    trusted = bool(options.pop("trust_remote_code", chosen.trust_remote_code))
+    trusted = options.pop("trust_remote_code", chosen.trust_remote_code) is True  # and not the text "false"
     dtype = options.pop("dtype", options.pop("torch_dtype", torch.float32))
     kind = "seq2seq" if hub.check_source(name, trust_remote_code=trusted).is_encoder_decoder else "causal"
     if chosen.model_type not in (None, kind):

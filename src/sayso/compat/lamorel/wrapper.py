@@ -81,6 +81,8 @@ class Wrapper(nn.Module):
             self.context_ids(contexts), own_ids, options.add_eos_on_candidates
         )
         with torch.set_grad_enabled(bool(options.require_grad) and torch.is_grad_enabled()):
+            if torch.is_grad_enabled():
+                self._refuse_inference_adapter()
             if set(keys) == {SCORE}:
                 scores = policy.forward([ids for ids, _ in batch], [own for _, own in batch]).scores
                 results = [{SCORE: own.to("cpu", copy=True)} for own in scores]  # scripts divide in place
@@ -97,6 +99,17 @@ class Wrapper(nn.Module):
         if adapter not in known:
             raise UsageError(f"peft_adapter is {adapter!r}, but the model's adapters are {known}.")
         self._LLM_model.set_adapter(adapter)
+
+    def _refuse_inference_adapter(self) -> None:
+        """With an adapter that was loaded for inference, an update would train the heads alone."""
+        adapters = getattr(self._LLM_model, "peft_config", {})
+        for_inference = adapters and all(config.inference_mode for config in adapters.values())
+        if for_inference and not any(weight.requires_grad for weight in self._LLM_model.parameters()):
+            raise UsageError(
+                f"The call has require_grad=True, but the adapter {next(iter(adapters))!r} was loaded for "
+                "inference, so no weight of the model can train. Load it with is_trainable=True. To train "
+                "only your heads, do that and then call requires_grad_(False) on the model."
+            )
 
     def context_ids(self, contexts: Sequence[Text]) -> list[Ids]:
         known = {context: self._ids(context) for context in {c for c in contexts if isinstance(c, str)}}
