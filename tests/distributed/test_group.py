@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -10,6 +11,7 @@ from sayso import SaysoError, UsageError
 from sayso.compat.launch.script import launch_script
 from sayso.distributed.group import Group, join, launched
 from sayso.distributed.ranks import RankInfo, find_rank_info
+from sayso.distributed.watchdog import serve_store
 
 AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 SRUN = {
@@ -84,6 +86,15 @@ def test_waiting_says_who_is_missing(environment, caplog, rank, notice, message)
     with pytest.raises(SaysoError, match=message), join(1.5):
         pass
     assert notice in caplog.text
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.5", "localhost"])
+def test_a_store_at_a_loopback_address_listens_there_alone(host):
+    store = serve_store(host, 0)
+    sockets = [each for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+    assert [each.laddr.ip for each in sockets if each.laddr.port == store.port] == [
+        socket.gethostbyname(host)
+    ]
 
 
 def test_each_worker_gets_its_own_devices(monkeypatch):

@@ -75,7 +75,7 @@ def network_variables(host: str) -> dict[str, str]:
 
 
 def is_loopback(host: str) -> bool:
-    return host in (LOOPBACK, "localhost")
+    return host == "localhost" or re.fullmatch(r"127(\.\d+){3}", host) is not None
 
 
 def _by_torchrun() -> bool:
