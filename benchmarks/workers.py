@@ -2,7 +2,7 @@
 
     python benchmarks/workers.py [--model M] [--updates N] [--minibatch N] [--only speed|memory] [--sharded]
 
-Both crews train the quickstart recipe in float32, so they play the same episodes. It needs two idle cores.
+Both runs train the quickstart recipe in float32, so they play the same episodes. It needs two idle cores.
 """
 
 import argparse
@@ -54,11 +54,11 @@ def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported, here and in the workers
 
     if options.only != "memory":
-        crews = {"1 worker": {}, "2 workers": {"workers": 2}}
+        setups = {"1 worker": {}, "2 workers": {"workers": 2}}
         if options.sharded:
-            crews["2 workers, sharded"] = {"workers": 2, "distributed.shard": True}
-        crews = {name: own | {"algorithm.minibatch": options.minibatch} for name, own in crews.items()}
-        times = {name: seconds_an_update(options.model, options.updates, own) for name, own in crews.items()}
+            setups["2 workers, sharded"] = {"workers": 2, "distributed.shard": True}
+        setups = {name: own | {"algorithm.minibatch": options.minibatch} for name, own in setups.items()}
+        times = {name: seconds_an_update(options.model, options.updates, own) for name, own in setups.items()}
         for name, seconds in times.items():
             print(f"{name:<20} {seconds:6.2f} s an update  {times['1 worker'] / seconds:.2f}×")
     if options.only != "speed":

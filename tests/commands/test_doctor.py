@@ -1,9 +1,12 @@
 from importlib import metadata
 
+import pytest
+
 from sayso.commands import doctor
 from sayso.distributed.failure import WorkerError
 
 
+@pytest.mark.slow
 def test_the_doctor_reports_versions_devices_and_a_real_exchange():
     rows = dict(doctor.diagnose())
     assert rows["torch"] == metadata.version("torch")

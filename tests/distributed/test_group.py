@@ -11,7 +11,7 @@ from sayso import SaysoError, UsageError
 from sayso.compat.launch.script import launch_script
 from sayso.distributed.group import Group, join, launched
 from sayso.distributed.ranks import RankInfo, find_rank_info
-from sayso.distributed.watchdog import serve_store
+from sayso.distributed.rendezvous import serve_store
 
 AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 SRUN = {
@@ -31,17 +31,19 @@ def environment(monkeypatch):
     return os.environ
 
 
-def test_a_team_of_one_needs_no_torch():
+@pytest.mark.slow
+def test_a_group_of_one_needs_no_torch():
     code = (
         "import sys; from sayso.distributed.group import join\n"
-        "with join(1) as team:\n"
-        "    print(team.gather('a'), team.broadcast('b'), team.leads, team.devices([0, 1]))\n"
+        "with join(1) as group:\n"
+        "    group.barrier()\n"
+        "    print(group.gather('a'), group.broadcast('b'), group.is_main, group.devices([0, 1]))\n"
         "print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "['a'] b True [0, 1]\nFalse\n"
 
 
-def test_srun_describes_a_place(environment, monkeypatch):
+def test_srun_describes_a_rank(environment, monkeypatch):
     environment.update(SLURM_PROCID="0", SLURM_NTASKS="11")
     assert not launched()  # the batch script itself is no worker
     environment.update(SRUN)
@@ -75,6 +77,7 @@ def test_a_broken_description_is_named(environment, variables, message):
         find_rank_info()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "notice", "message"),
     [(0, "for workers 1, 2", "workers 1, 2 did not join"), (2, "for worker 0", "No answer from worker 0")],

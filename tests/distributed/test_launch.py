@@ -12,32 +12,33 @@ import pytest
 from processes import alive, recorded_pids, wait_until
 
 from sayso import SaysoError, UsageError
-from sayso.distributed import workers
+from sayso.distributed import launch
+from sayso.distributed.failure import WorkerError
 from sayso.distributed.group import join, launched
-from sayso.distributed.launch import WorkerError, run_script, run_workers
+from sayso.distributed.launch import run_script, run_workers
 
 
 def misbehave(job):
-    """Worker 1 does its deed while worker 0 waits for it. Each has a child, as an environment might."""
-    folder, deed, timeout = job
+    """Worker 1 calls `fault` while worker 0 waits for it. Each has a child, as an environment might."""
+    folder, fault, timeout = job
     with join(60) as group:
         child = subprocess.Popen(["sleep", "600"])
         for pid in (os.getpid(), child.pid):
             (folder / f"{pid}.pid").touch()
-        group.gather(None)
+        group.barrier()
         if timeout:
             import torch.distributed as dist
 
             dist.distributed_c10d._set_pg_timeout(timeout, group.cpu_group)
         if group.rank == 1:
             (folder / "when").write_text(str(time.time()))
-            deed()
+            fault()
         return group.gather(group.rank)
 
 
-def failure_of(folder, deed, timeout=None):
+def failure_of(folder, fault, timeout=None):
     with pytest.raises(SaysoError) as caught:
-        run_workers(misbehave, (folder, deed, timeout), workers=2)
+        run_workers(misbehave, (folder, fault, timeout), workers=2)
     assert time.time() - float((folder / "when").read_text()) < 30
     pids = recorded_pids(folder)
     assert len(pids) == 4
@@ -46,8 +47,9 @@ def failure_of(folder, deed, timeout=None):
     return caught.value
 
 
-def test_workers_meet_on_loopback_and_share_the_cores(monkeypatch, capfd):
-    def meet(word):
+@pytest.mark.slow
+def test_workers_listen_on_loopback_and_share_the_cores(monkeypatch, capfd):
+    def report(word):
         import torch
 
         with join(60) as group, join() as again:
@@ -58,13 +60,14 @@ def test_workers_meet_on_loopback_and_share_the_cores(monkeypatch, capfd):
 
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr("torch.get_num_threads", lambda: 3)
-    own, heard, listening = run_workers(meet, "from", workers=2)
+    own, heard, listening = run_workers(report, "from", workers=2)
     assert own == [(0, True, True, True, 1), (1, False, True, True, 1)]
     assert heard == ["from 0", "from 0"]
     assert listening == {"127.0.0.1"}
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_a_raise_gives_its_traceback_first_and_then_the_rank(tmp_path, capfd):
     def open_the_door():
         raise KeyError("no such door")
@@ -76,6 +79,7 @@ def test_a_raise_gives_its_traceback_first_and_then_the_rank(tmp_path, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_a_usage_error_comes_back_as_itself(tmp_path):
     def refuse():
         raise UsageError("env.id: no such level")
@@ -85,6 +89,7 @@ def test_a_usage_error_comes_back_as_itself(tmp_path):
     assert str(error) == "env.id: no such level"
 
 
+@pytest.mark.slow
 def test_a_kill_is_named(tmp_path):
     error = failure_of(tmp_path, lambda: os.kill(os.getpid(), signal.SIGKILL))
     assert str(error).startswith("Worker 1 was killed by SIGKILL.")
@@ -92,10 +97,11 @@ def test_a_kill_is_named(tmp_path):
 
 @pytest.mark.slow
 def test_a_stopped_worker_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(workers, "FROZEN", 1)
+    monkeypatch.setattr(launch, "STOPPED_LIMIT", 1)
     assert "Worker 1 stalled" in str(failure_of(tmp_path, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
 
 
+@pytest.mark.slow
 def test_a_stall_shows_where_the_worker_is_stuck(tmp_path):
     from datetime import timedelta
 
@@ -108,6 +114,7 @@ def test_a_stall_shows_where_the_worker_is_stuck(tmp_path):
     assert "stalled" in lines[-1]
 
 
+@pytest.mark.slow
 def test_restarts_are_counted(tmp_path, caplog):
     def fail_twice(folder):
         (folder / f"{os.getpid()}.pid").touch()
@@ -122,6 +129,7 @@ def test_restarts_are_counted(tmp_path, caplog):
     assert "restart 1 of 1" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_worker_that_never_finishes_is_named():
     with pytest.raises(WorkerError, match="Worker 1 stalled: the others finished 1 s ago"):
         run_workers(lambda _: time.sleep(600 * int(os.environ["RANK"])), None, workers=2, timeout=1)
@@ -159,6 +167,7 @@ UNGUARDED = """
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_no_worker_outlives_a_script_without_a_main_guard(tmp_path, number):
     (tmp_path / "script.py").write_text(textwrap.dedent(UNGUARDED))
     default_interrupt = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
@@ -175,6 +184,7 @@ def test_no_worker_outlives_a_script_without_a_main_guard(tmp_path, number):
         assert sorted(path.name for path in tmp_path.glob("saved-*")) == ["saved-0", "saved-1"]
 
 
+@pytest.mark.slow
 def test_a_script_gets_its_arguments_folder_and_variables(tmp_path):
     (tmp_path / "neighbour.py").write_text("WORD = 'hello'")
     (tmp_path / "script.py").write_text(
@@ -187,3 +197,30 @@ def test_a_script_gets_its_arguments_folder_and_variables(tmp_path):
     run_script([str(tmp_path / "script.py"), "a b"], workers=2, variables=colours, cwd=work)
     assert (work / "0").read_text() == "__main__ hello ['a b'] red"
     assert (work / "1").read_text() == "__main__ hello ['a b'] blue"
+
+
+AS_ON_WINDOWS = """
+import os, signal, sys
+import psutil, torch
+
+for name in ("SIGKILL", "SIGSTOP", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGALRM"):
+    delattr(signal, name)
+del os.killpg, os.setsid
+sys.modules.update(dict.fromkeys(["fcntl", "resource", "termios", "pwd", "grp"]))
+
+from sayso.distributed.group import join
+from sayso.distributed.launch import run_workers
+
+with join() as group:
+    print(group.gather("alone"))
+try:
+    run_workers(print, None, workers=2)
+except ValueError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_without_posix_one_process_works_and_workers_are_refused():
+    output = subprocess.check_output([sys.executable, "-c", AS_ON_WINDOWS], text=True)
+    assert output.startswith("['alone']\nWorker processes need Linux or macOS.")

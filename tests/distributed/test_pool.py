@@ -47,6 +47,7 @@ def lm(served):
     served.load_state_dict(start)
 
 
+@pytest.mark.slow
 def test_scores_heads_and_samples_are_those_of_one_process(lm):
     model = tiny.gpt2(lm.tokenizer).eval()
     with torch.no_grad(), lm.frozen():
@@ -65,6 +66,7 @@ def test_scores_heads_and_samples_are_those_of_one_process(lm):
     assert len(set(drawn[0])) == 6  # no two workers share a random stream
 
 
+@pytest.mark.slow
 def test_updates_follow_plain_sgd_and_the_reference_stands_still(lm):
     model = tiny.gpt2(lm.tokenizer).eval()
     start, reference = plain_scores(model, lm.tokenizer).detach(), lm.reference()
@@ -81,6 +83,7 @@ def test_updates_follow_plain_sgd_and_the_reference_stands_still(lm):
     torch.testing.assert_close(torch.stack(reference.score(CONTEXTS, CANDIDATES)), start, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_mistakes_leave_the_pool_and_its_weights_as_they_were(lm):
     def broken(out, indices):
         return prefer_the_first(out, indices) if 0 not in indices else 1 / 0
@@ -111,6 +114,7 @@ def test_mistakes_leave_the_pool_and_its_weights_as_they_were(lm):
     assert lm.update(CONTEXTS, CANDIDATES, prefer_the_first, optimizer)["grad_norm"] > 0
 
 
+@pytest.mark.slow
 def test_replicas_step_a_column_major_weight_and_keep_a_references_weights(gpt2_folder):
     def loss(out, indices):
         return (out.heads["turn"] - 1).square().sum(), len(indices)
@@ -130,6 +134,7 @@ def test_replicas_step_a_column_major_weight_and_keep_a_references_weights(gpt2_
     torch.testing.assert_close(weights["heads.turn.weight"], head.weight.detach(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_interrupted_call_does_not_answer_the_next(lm):
     def interrupt_the_caller(logprobs):
         if os.environ["RANK"] == "0":
@@ -145,6 +150,7 @@ def test_an_interrupted_call_does_not_answer_the_next(lm):
     assert lm.decode(lm.encode("yes")[0]) == "yes"
 
 
+@pytest.mark.slow
 def test_a_second_pool_serves_a_model_object_and_dies_alone(lm):
     before, tok = children(), tiny.tokenizer(appends_eos=True)
     other = sayso.pool(tiny.t5(tok), workers=1, tokenizer=tok, shard=True, offload=True)
@@ -159,6 +165,7 @@ def test_a_second_pool_serves_a_model_object_and_dies_alone(lm):
     assert len(lm.score(CONTEXTS, CANDIDATES)) == 3
 
 
+@pytest.mark.slow
 def test_a_forgotten_pool_stops_its_workers():
     from sayso.distributed.pool import Client
 

@@ -15,7 +15,7 @@ from sayso.compat.lamorel.settings import ModelV2, ModelV3
 from sayso.compat.lamorel.wrapper import Wrapper
 from sayso.distributed.pickling import pack
 from sayso.distributed.ranks import LOOPBACK, RankInfo
-from sayso.distributed.watchdog import serve_store
+from sayso.distributed.rendezvous import serve_store
 
 # Id 0 is "!", and trailing spaces belong to the context.
 CONTEXTS = ["Goal: open the red door Action: ", "go", "You see a ball!", "Goal: open the red door Action: "]

@@ -13,10 +13,11 @@ from sayso.distributed.rendezvous import backend
 from sayso.errors import SaysoError
 
 PACKAGES = ("torch", "transformers", "peft", "accelerate", "gymnasium", "minigrid", "bitsandbytes")
-PATIENCE = 60.0  # seconds
+TIMEOUT = 60.0  # seconds
 
 
 def diagnose() -> list[tuple[str, str]]:
+    """The lines of the report, each as a label and a text."""
     from sayso.model import devices  # here, to spare the two workers the import of transformers
 
     present = devices.present()
@@ -45,7 +46,7 @@ def _describe(device: torch.device) -> str:
 
 def _try_exchange(device: str) -> str:
     try:
-        total = run_workers(_add_up, device, workers=2, timeout=PATIENCE)
+        total = run_workers(_add_up, device, workers=2, timeout=TIMEOUT)
     except SaysoError as error:
         return f"failed: {str(error).splitlines()[-1]}"
     if total != 3:
@@ -54,7 +55,7 @@ def _try_exchange(device: str) -> str:
 
 
 def _add_up(device: str) -> float:
-    with join(PATIENCE) as group, group.exchange():
+    with join(TIMEOUT) as group, group.exchange():
         number = torch.tensor([group.rank + 1.0], device=str(group.devices(device)))
         dist.all_reduce(number)
         return number.item()

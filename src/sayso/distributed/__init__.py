@@ -1,5 +1,4 @@
-"""Many processes and machines, with the numbers of one.
+"""Training on many processes and machines, with the results of one process.
 
-Every worker runs the same loop on the same data, and only the model's heavy calls are divided.
-Nothing is imported here, so that a run with one worker pays for none of it.
+Every worker runs the same loop on the same data, and only the calls to the model are divided.
 """

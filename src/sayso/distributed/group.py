@@ -1,4 +1,4 @@
-"""The workers of one run, as each of them sees the rest."""
+"""The process group of a run, and its collectives on Python objects. A group of one imports no torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,22 +17,23 @@ __all__ = ["TIMEOUT", "Group", "join", "launched"]
 
 T = TypeVar("T")
 Devices = str | int | list[Any]
-TIMEOUT = 600.0
+TIMEOUT = 600.0  # seconds
 _joined: list["Group"] = []
 
 
 class Group:
-    """Every worker must make the same calls in the same order."""
+    """The workers of one run. All of them must make the same calls on it, in the same order."""
 
-    def __init__(self, place: RankInfo, cpu_group: "ProcessGroup | None", watch: "Watchdog | None") -> None:
-        self.rank, self.size, self.is_main = place.rank, place.size, place.rank == 0
-        self.place = place
+    def __init__(self, info: RankInfo, cpu_group: "ProcessGroup | None", watchdog: "Watchdog | None") -> None:
+        self.rank, self.size, self.is_main = info.rank, info.size, info.rank == 0
+        self.info = info
         self.cpu_group = cpu_group  # gloo, for objects and CPU tensors
-        self.gpu_group: ProcessGroup | None = None  # the default group, unless the team is a part of it
-        self._watch = watch
+        self.gpu_group: ProcessGroup | None = None  # None stands for torch's default group
+        self._watchdog = watchdog
 
     @classmethod
     def alone(cls) -> "Group":
+        """A group of this process only."""
         return cls(RankInfo(), None, None)
 
     def gather(self, obj: T) -> list[T]:
@@ -67,14 +68,14 @@ class Group:
 
     @contextmanager
     def exchange(self) -> Iterator[None]:
-        """Surrounds collective calls, so that a wait or a break in them names the worker at fault."""
-        if self._watch:
-            self._watch.advance()
+        """Wrap collective calls, so that a long wait or a broken connection names the worker at fault."""
+        if self._watchdog:
+            self._watchdog.count_exchange()
         try:
             yield
         except RuntimeError as error:
-            if self._watch and broke_exchange(error):
-                raise self._watch.explain(error) from None
+            if self._watchdog and broke_exchange(error):
+                raise self._watchdog.explain(error) from None
             raise
 
     def devices(self, requested: Devices = "auto") -> Devices:
@@ -87,7 +88,7 @@ class Group:
             return requested
         import torch
 
-        workers = self.place.local_size
+        workers = self.info.local_size
         if str(requested) in ("auto", "cuda", "gpu"):
             found = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
             if not found and requested == "auto":
@@ -109,7 +110,7 @@ class Group:
                 f"The devices {listed} do not divide among this machine's {workers} workers. "
                 "List the same number for each, or change `workers`."
             )
-        own = listed[self.place.local_rank * each :][:each]
+        own = listed[self.info.local_rank * each :][:each]
         if own[0].startswith("cuda:") and torch.cuda.is_available():
             torch.cuda.set_device(own[0])  # NCCL works on the current device
         return own[0] if each == 1 else own
@@ -117,18 +118,18 @@ class Group:
 
 @contextmanager
 def join(timeout: float = TIMEOUT) -> Iterator[Group]:
-    """The team that the environment describes, or a team of one. Joining again gives the same team.
+    """Join the group that the environment describes, or a group of one. A nested call gives the same group.
 
     `timeout` is the longest that a worker waits for another, in seconds.
     """
     if _joined or not launched():
         yield _joined[0] if _joined else Group.alone()
         return
-    from sayso.distributed.rendezvous import watched_group
+    from sayso.distributed.rendezvous import process_group
 
-    place = find_rank_info()
-    with watched_group(place, timeout) as (cpu_group, watch):
-        _joined.append(Group(place, cpu_group, watch))
+    info = find_rank_info()
+    with process_group(info, timeout) as (cpu_group, watchdog):
+        _joined.append(Group(info, cpu_group, watchdog))
         try:
             yield _joined[0]
         finally:

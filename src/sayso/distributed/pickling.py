@@ -15,23 +15,26 @@ from sayso.errors import UsageError
 
 
 def pack(work: Any) -> bytes:
+    """Pickle a job, including closures and code that a worker could not import."""
     buffer = io.BytesIO()
     try:
         _Pickler(buffer).dump(work)
     except Exception as error:
-        advice = "Keep files, locks, connections and the pool itself out of it"
-        raise UsageError(f"The work cannot be sent to other processes: {error}. {advice}.") from error
+        raise UsageError(
+            f"A function or its arguments cannot be sent to the worker processes: {error}. "
+            "They must not refer to open files, locks, connections or a pool."
+        ) from error
     return buffer.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Also sends code from a module that was loaded by its path, which a worker could not import."""
+    """cloudpickle, which here also sends by value any code whose module was loaded by its path."""
 
     def reducer_override(self, obj: Any) -> Any:
-        # A model that has once returned its hidden states keeps hooks that refer to this global.
-        if type(obj).__name__ == "CompileableContextVar":
-            home = sys.modules[type(obj).__module__]
-            return getattr, (home, next(name for name, value in vars(home).items() if value is obj))
+        # A model that has once returned its hidden states keeps hooks that refer to a global of this type.
+        capturing = sys.modules.get("transformers.utils.output_capturing")
+        if capturing and isinstance(obj, capturing.CompileableContextVar):
+            return getattr, (capturing, next(name for name, value in vars(capturing).items() if value is obj))
         module = sys.modules.get(obj.__module__) if isinstance(obj, FunctionType | type) else None
         if module and getattr(module, "__file__", None) and not _importable(module.__name__.split(".")[0]):
             cloudpickle.register_pickle_by_value(module)
@@ -44,7 +47,7 @@ def _importable(package: str) -> bool:
 
 
 def pack_result(result: Any) -> bytes:
-    """Tensors travel as arrays: quicker than torch's pickles, which hold all the storage behind a view."""
+    """Pickle a result with its tensors as arrays. torch's own pickles hold all the storage behind a view."""
     buffer = io.BytesIO()
     pickler = pickle.Pickler(buffer)
     pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}

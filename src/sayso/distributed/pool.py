@@ -1,4 +1,4 @@
-"""A policy that other processes serve, for users who write their own loop."""
+"""`sayso.pool`: a language model that worker processes serve, for users who write their own loop."""
 
 import inspect
 import itertools
@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from sayso.distributed.failure import Failure
 from sayso.distributed.group import TIMEOUT
+from sayso.distributed.launch import WorkerGroup
 from sayso.distributed.pickling import pack
 from sayso.distributed.pool_worker import Held, serve
-from sayso.distributed.workers import WorkerGroup
 from sayso.errors import SaysoError, UsageError
 from sayso.model import Generation, Output, check_source, load
 from sayso.model.sampling import Seed
@@ -35,7 +35,7 @@ def pool(
     timeout: float = TIMEOUT,
     **load_arguments: Any,
 ) -> "Pool":
-    """Loads a model in `workers` new processes. A model that is given as an object is copied to them.
+    """Load a model in `workers` new processes. A model that is given as an object is copied to them.
 
     `timeout` is the longest that one worker waits for another during a call, in seconds.
     """
@@ -50,7 +50,7 @@ def pool(
             raise UsageError(f"{model} is a run folder. Export it with `sayso export`, and pool the export.")
         check_source(model, trust_remote_code=load_arguments.get("trust_remote_code", False))
     client = Client(workers, timeout)
-    held = client.new_name()
+    held = client.new_handle()
     try:
         facts = client.ask("load", held, model, _draw_seed(), shard=shard, offload=offload, **load_arguments)
     except BaseException:
@@ -60,37 +60,39 @@ def pool(
 
 
 class Client:
-    """The caller's end. The workers stop when it is closed or forgotten, or when the caller exits."""
+    """Sends requests to the workers. They stop when it is closed or garbage-collected, or Python exits."""
 
     def __init__(self, workers: int, timeout: float) -> None:
-        self._crew = WorkerGroup(workers)
-        self.close = weakref.finalize(self, self._crew.stop)
+        self._workers = WorkerGroup(workers)
+        self.close = weakref.finalize(self, self._workers.stop)
         self._timeout = timeout
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._unwanted: list[Held] = []
+        self._to_drop: list[Held] = []
 
-    def new_name(self) -> Held:
+    def new_handle(self) -> Held:
+        """A handle under which the workers can keep an object."""
         return Held(next(self._numbers))
 
     def ask(self, request: str, /, *args: Any, **options: Any) -> Any:
+        """Call a method of the server in every worker, and return worker 0's result."""
         job = pack(partial(serve, self._timeout, request, args, options))
         with self._lock:
-            while self._unwanted:
-                self._run(pack(partial(serve, self._timeout, "drop", (self._unwanted.pop(),), {})))
+            while self._to_drop:
+                self._run(pack(partial(serve, self._timeout, "drop", (self._to_drop.pop(),), {})))
             return self._run(job)
 
-    def hold(self, owner: object, held: Held) -> None:
-        """The workers free their object once its owner here is gone."""
-        weakref.finalize(owner, self._unwanted.append, held)
+    def drop_with(self, owner: object, held: Held) -> None:
+        """Make the workers free `held` at the first request after `owner` is garbage-collected."""
+        weakref.finalize(owner, self._to_drop.append, held)
 
     def _run(self, job: bytes) -> Any:
         if not self.close.alive:
             raise UsageError("This pool is closed.")
         try:
-            result = pickle.loads(self._crew.call(job, path=sys.path, last=False)[0])
+            result = pickle.loads(self._workers.call(job, path=sys.path, last=False)[0])
         except SaysoError:
-            if not self._crew.refused_alike():
+            if not self._workers.all_raised():
                 self.close()
             raise
         if isinstance(result, Failure):
@@ -99,18 +101,18 @@ class Client:
 
 
 class PoolOptimizer:
-    """An optimiser that lives with the weights, in the workers."""
+    """A handle to an optimiser in the workers, where the weights are."""
 
     def __init__(self, client: Client, held: Held) -> None:
         self._client, self._held = client, held
 
     def set(self, **settings: Any) -> None:
-        """Changes settings such as `lr`."""
+        """Change settings such as `lr`."""
         self._client.ask("adjust", self._held, settings)
 
 
 class Pool:
-    """Has the calls of `sayso.load`'s policy. Results arrive on the CPU, in input order."""
+    """Has the methods of `LanguageModel`, and runs them in the workers. Results arrive on the CPU."""
 
     def __init__(self, client: Client, held: Held, facts: Mapping[str, Any]) -> None:
         self._client, self._held, self._facts = client, held, facts
@@ -141,7 +143,7 @@ class Pool:
         return self._client.ask("state_dict", self._held)
 
     def load_state_dict(self, weights: Mapping[str, Tensor]) -> None:
-        """Overwrites the named parameters, and leaves any others."""
+        """Overwrite the named parameters, and leave the others as they are."""
         self._client.ask("load_state_dict", self._held, dict(weights))
 
     def add_head(self, name: str, module: nn.Module) -> None:
@@ -188,7 +190,7 @@ class Pool:
 
     def optimizer(self, kind: Callable[..., Any] = torch.optim.Adam, **settings: Any) -> PoolOptimizer:
         optimizer = PoolOptimizer(self._client, self._keep("optimizer", kind, **settings))
-        self._client.hold(optimizer, optimizer._held)
+        self._client.drop_with(optimizer, optimizer._held)
         return optimizer
 
     def update(
@@ -199,7 +201,7 @@ class Pool:
         optimizer: PoolOptimizer,
         **options: Any,
     ) -> dict[str, float]:
-        """`loss` runs in the workers, on a copy of whatever it refers to."""
+        """Take one optimiser step. `loss` runs in the workers, on a copy of whatever it refers to."""
         if not isinstance(optimizer, PoolOptimizer) or optimizer._client is not self._client:
             raise UsageError(
                 "A pool's weights are in its workers, so it needs an optimiser from its own optimizer()."
@@ -208,16 +210,16 @@ class Pool:
         return self._client.ask("update", self._held, *batch, **self._sendable(options))
 
     def reference(self) -> "Pool":
-        """The policy as it is now, which never moves. The same workers serve it."""
+        """A frozen copy of the model as it is now. The same workers serve it."""
         reference = Pool(self._client, self._keep("reference"), self._facts)
-        self._client.hold(reference, reference._held)
+        self._client.drop_with(reference, reference._held)
         return reference
 
     def _call(self, method: str, /, *args: Any, **options: Any) -> Any:
         return self._client.ask("call", self._held, method, *args, **options)
 
     def _keep(self, method: str, /, *args: Any, **options: Any) -> Held:
-        held = self._client.new_name()
+        held = self._client.new_handle()
         self._client.ask("keep", held, self._held, method, *args, **options)
         return held
 
@@ -230,5 +232,5 @@ class Pool:
 
 
 def _draw_seed() -> int:
-    """From the caller's generator, so that torch.manual_seed governs a pool as it does a local model."""
+    """Draw a seed from the caller's generator, so that torch.manual_seed also makes a pool repeatable."""
     return int(torch.randint(2**62, ()))

@@ -1,4 +1,4 @@
-"""A worker's place among the others, as its launcher describes it in the environment."""
+"""A worker's rank and the store's address, read from the variables that torchrun or Slurm sets."""
 
 import os
 import re
@@ -19,11 +19,11 @@ class RankInfo:
     size: int = 1
     local_rank: int = 0  # among the workers that see the same GPUs
     local_size: int = 1
-    host: str = LOOPBACK  # where the workers meet
+    host: str = LOOPBACK  # the store's address
     port: int = 0
 
     def variables(self) -> dict[str, str]:
-        """This place in torchrun's terms, with the launcher keeping the store."""
+        """torchrun's environment variables for this worker, whose launcher serves the store."""
         values = {
             "RANK": self.rank,
             "WORLD_SIZE": self.size,
@@ -43,23 +43,23 @@ def launched() -> bool:
 
 
 def find_rank_info() -> RankInfo:
-    """The place of a launched process."""
+    """Read this worker's rank from the environment. Call it only if `launched()`."""
     try:
-        place = _torchrun_place() if _by_torchrun() else _slurm_place()
+        info = _from_torchrun() if _by_torchrun() else _from_slurm()
     except KeyError as error:
         raise UsageError(f"This process is one of several workers, but {error.args[0]} is not set.") from None
     except ValueError as error:
         raise UsageError(f"RANK, WORLD_SIZE and MASTER_PORT must be whole numbers: {error}") from None
-    if not 0 <= place.rank < place.size:
-        raise UsageError(f"RANK is {place.rank}, but WORLD_SIZE={place.size} allows 0 to {place.size - 1}.")
-    return place
+    if not 0 <= info.rank < info.size:
+        raise UsageError(f"RANK is {info.rank}, but WORLD_SIZE={info.size} allows 0 to {info.size - 1}.")
+    return info
 
 
 def network_variables(host: str) -> dict[str, str]:
-    """Points the back ends at the interface that leads to `host`, unless the user chose one.
+    """Variables that point gloo and NCCL at the interface that leads to `host`, unless the user chose one.
 
-    Left alone, gloo takes the address of the machine's name. That is often loopback on a cluster,
-    where the others cannot reach it, and public on a laptop, where nobody should.
+    By default gloo listens at the address of the machine's name. On a cluster that is often loopback,
+    which other machines cannot reach. On a laptop it may be public, which is unsafe.
     """
     try:
         family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
@@ -67,7 +67,7 @@ def network_variables(host: str) -> dict[str, str]:
             probe.connect(target)  # looks the route up, and sends nothing
             own = probe.getsockname()[0]
     except OSError as error:
-        raise UsageError(f"There is no route to {host}, where the workers meet: {error}") from None
+        raise UsageError(f"There is no route to {host}, the main worker's address: {error}") from None
     interfaces = [name for name, held in psutil.net_if_addrs().items() if own in (a.address for a in held)]
     # Between machines NCCL finds faster links than the route to the host.
     names = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"] if is_loopback(host) else ["GLOO_SOCKET_IFNAME"]
@@ -82,7 +82,7 @@ def _by_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def _torchrun_place() -> RankInfo:
+def _from_torchrun() -> RankInfo:
     env = os.environ
     local_rank = int(env.get("LOCAL_RANK", 0))
     local_size = int(env.get("LOCAL_WORLD_SIZE", local_rank + 1))
@@ -90,7 +90,7 @@ def _torchrun_place() -> RankInfo:
     return RankInfo(rank, size, local_rank, local_size, env["MASTER_ADDR"], int(env["MASTER_PORT"]))
 
 
-def _slurm_place() -> RankInfo:
+def _from_slurm() -> RankInfo:
     env = os.environ
     # "4(x2),3" means four tasks on each of two nodes, and three on the next.
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])

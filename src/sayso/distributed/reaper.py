@@ -1,4 +1,4 @@
-"""Kills the workers when their launcher dies: `python reaper.py LAUNCHER_PID GROUP...`.
+"""Kills the workers when their launcher dies: `python reaper.py LAUNCHER_PID WORKER_PID...`.
 
 It is a process of its own because a worker that is stopped, or stuck in native code, cannot end itself.
 """
@@ -10,9 +10,9 @@ import time
 from contextlib import suppress
 
 if __name__ == "__main__":
-    launcher, *groups = map(int, sys.argv[1:])
+    launcher, *workers = map(int, sys.argv[1:])
     while os.getppid() == launcher:
         time.sleep(0.1)
-    for group in groups:
+    for worker in workers:
         with suppress(ProcessLookupError):
-            os.killpg(group, signal.SIGKILL)
+            os.killpg(worker, signal.SIGKILL)

@@ -49,7 +49,7 @@ class SharedTable:
 @functools.lru_cache(1)
 def shared_table(group: Group) -> SharedTable | None:
     """None unless all workers are on one machine. Its file is removed once all have mapped it."""
-    if not is_loopback(group.place.host):
+    if not is_loopback(group.info.host):
         return None
     with ExitStack() as files:
         path = ""

@@ -1,4 +1,7 @@
-"""A worker process: it runs the jobs that its launcher sends, and answers each with a result or a failure."""
+"""The main loop of a worker process: run each job that the launcher sends, and answer it.
+
+It imports no torch, so a script that it runs starts as it would under plain `python`.
+"""
 
 import faulthandler
 import gc
@@ -19,39 +22,51 @@ from sayso.distributed.failure import Failure
 
 
 def serve(descriptor: int) -> None:
+    """Answer jobs on the pipe until the last one, a signal, or the launcher's end."""
     faulthandler.enable()  # a crash in native code then shows its traceback too
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    _on_signals(signal.default_int_handler)
     os.set_inheritable(descriptor, False)
-    pipe, name, more = Connection(descriptor), f"Worker {os.environ['RANK']}", True
-    pooled = False
+    pipe, last = Connection(descriptor), False
     with suppress(EOFError, OSError, KeyboardInterrupt):
-        while more:
-            path, job, more = pipe.recv()
-            pooled = pooled or more
-            answer = _answer(path, job, name)
+        while not last:
+            path, job, last = pipe.recv()
+            if path is not None:
+                sys.path[:] = path
+            answer = run_job(job, f"Worker {os.environ['RANK']}")
             sys.stdout.flush()
             pipe.send(answer)
-    _leave_quietly()
-    if pooled:
-        os._exit(0)  # a thread of torch can abort the interpreter's own exit, with an alarming message
+    _on_signals(signal.SIG_DFL)  # from here on, a KeyboardInterrupt would only print a traceback
+
+
+def run_job(job: bytes, name: str) -> bytes | Failure:
+    """Call a pickled function. Return its pickled result, or the failure of the worker called `name`."""
+    try:
+        return cloudpickle.dumps(pickle.loads(job)())
+    except KeyboardInterrupt:
+        # An interrupted launcher reads no answer. If this one is read, the signal came from elsewhere.
+        return Failure("ended", f"{name} was ended by a signal (SIGTERM or SIGINT).", 130)
+    except BaseException as error:
+        trace = error.__traceback__  # shown from the first frame that is neither this file's nor runpy's
+        while trace and trace.tb_next and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            trace = trace.tb_next
+        return Failure.of(error.with_traceback(trace), name)
 
 
 def run_with_log(level: int, function: Callable[[Any], Any], argument: Any) -> Any:
-    """Worker 0 logs what its launcher would. The others would only repeat it, so they keep to warnings."""
+    """Call `function(argument)`. Worker 0 logs at the launcher's level, and the others only warn."""
     if os.environ["RANK"] == "0":
         logging.basicConfig(format="%(message)s")
     logging.getLogger("sayso").setLevel(level if os.environ["RANK"] == "0" else max(level, logging.WARNING))
     try:
         return function(argument)
     finally:
-        gc.freeze()  # the process ends next, and collecting would delay that by seconds
+        gc.freeze()  # the process ends next, and collecting garbage would delay that by seconds
 
 
 def run_as_main(arguments: Sequence[str]) -> None:
-    """Does what `python script.py ...` or `python -m module ...` would."""
+    """Do what `python script.py ...` or `python -m module ...` would."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    gc.freeze()  # the libraries so far are no garbage, and searching them at exit takes seconds
+    gc.freeze()  # searching the libraries imported so far for garbage takes seconds at exit
     try:
         if arguments[0] == "-m":
             sys.argv = list(arguments[1:])
@@ -66,26 +81,6 @@ def run_as_main(arguments: Sequence[str]) -> None:
             raise
 
 
-def _answer(path: list[str] | None, job: bytes, name: str) -> bytes | Failure:
-    if path is not None:
-        sys.path[:] = path
-    try:
-        return cloudpickle.dumps(pickle.loads(job)())
-    except KeyboardInterrupt:
-        # A launcher that was interrupted itself reads no answer, so to one that does, this is a kill.
-        return Failure("ended", f"{name} was ended by a signal (SIGTERM or SIGINT).", 130)
-    except BaseException as error:
-        trace = error.__traceback__
-        while trace and trace.tb_next and _is_plumbing(trace.tb_frame.f_globals):
-            trace = trace.tb_next
-        return Failure.of(error.with_traceback(trace), name)
-
-
-def _is_plumbing(module: dict) -> bool:
-    return module.get("__name__") in (__name__, "runpy")
-
-
-def _leave_quietly() -> None:
-    """The launcher has the answer. A signal now would only print a traceback from the interpreter's exit."""
+def _on_signals(handler: Any) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
+        signal.signal(number, handler)

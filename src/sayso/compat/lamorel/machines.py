@@ -11,9 +11,9 @@ from sayso.compat.lamorel.shares import shares
 from sayso.compat.launch.files import LaunchFile, read_launch_file
 from sayso.compat.launch.script import PORT
 from sayso.distributed.failure import LostWorker
+from sayso.distributed.launch import Rendezvous
 from sayso.distributed.ranks import LOOPBACK, RankInfo
 from sayso.distributed.rendezvous import open_store
-from sayso.distributed.workers import Rendezvous
 from sayso.errors import UsageError
 
 MEETING_TIMEOUT = 300.0  # for v0.2 configs without gloo_timeout

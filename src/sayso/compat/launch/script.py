@@ -71,8 +71,7 @@ def _count_gpus(visible: str | None) -> int:
 def _start(
     arguments: list[str], file: LaunchFile, variables: dict[str, str], workers: int | None, gpus: int
 ) -> None:
-    from sayso.distributed.launch import Rendezvous, run_script
-    from sayso.distributed.workers import check_workers
+    from sayso.distributed.launch import Rendezvous, check_workers, run_script
 
     if workers is None:
         workers = (
