@@ -184,3 +184,10 @@ def test_holding_back_the_end_leaves_the_hooks_tensor_alone(gpt2, tok):
 def test_an_argument_of_the_wrong_type_is_named(gpt2, options):
     with pytest.raises(UsageError, match=next(iter(options))):
         gpt2.generate(CONTEXTS, **options)
+
+
+def test_rows_sample_with_the_models_own_cache(tok, fed):
+    lm = load(tiny.gpt2(tok), precision="float32", layout="rows")
+    counts = fed(lm)
+    lm.generate([[1, 2, 3, 4, 5]], 4, end_tokens=[])
+    assert counts == [5, 1, 1, 1]

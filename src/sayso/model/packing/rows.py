@@ -68,6 +68,6 @@ class Rows:
             inputs = {"input_ids": self._inputs(lines)["input_ids"]}
         output = self.runner.decode(**inputs, use_cache=True)
         for argument, state in output.items():
-            if isinstance(state, transformers.KVCache):
+            if isinstance(state, transformers.Cache):
                 cache.progress = Progress({line[:2]: row for row, line in enumerate(lines)}, argument, state)
         return output[0][:, -1]
