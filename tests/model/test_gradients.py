@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import tiny
 import torch
 
 from sayso import UsageError
-from sayso.model import Loss, ValueHead, load
+from sayso.model import GradientStep, Loss, ValueHead, load
 
 CONTEXTS = [[1, 2, 3, 4], [9, 0], [1, 2, 3, 4, 5, 6, 7], [8, 8, 8], [1, 2, 3, 4]]
 CANDIDATES = [[[5, 6], [5, 7, 8], [0]], [[4, 4, 4], [2]], [[3]], [[n, 1] for n in range(9)], [[9, 9]]]
@@ -177,3 +178,24 @@ def test_a_head_that_the_optimiser_lacks_draws_a_warning(gpt2):
     gpt2.add_head("value", ValueHead(32))
     with pytest.warns(UserWarning, match="the optimiser lacks"):
         gpt2.update(CONTEXTS, CANDIDATES, lambda out, rows: (out.heads["value"].sum(), len(rows)), optimizer)
+
+
+def test_items_with_one_label_share_a_microbatch(gpt2):
+    batch = [([index % 3, index, 7, 7], [[1, 2]]) for index in range(9)]
+    assert sorted(gpt2.split(batch, token_budget=1)) == [[index] for index in range(9)]
+    assert sorted(gpt2.split(batch, "aabbbcdda", token_budget=1)) == [[0, 1, 8], [2, 3, 4], [5], [6, 7]]
+    assert gpt2.split(batch, "aabbbcdda") == [list(range(9))]
+
+
+def test_a_gradient_step_divides_once_clips_and_survives_an_error():
+    weight = torch.nn.Parameter(torch.zeros(2))
+    optimizer = torch.optim.SGD([weight], lr=1.0)
+    with GradientStep(optimizer, max_norm=2.5) as step:
+        step.backward((weight[0] * 12 + 2, 1, {"size": (5, 1)}))
+        step.backward((weight[1] * 16, 3, {"size": (1, 2)}))
+    assert step.stats == pytest.approx({"loss": 0.5, "size": 2, "grad_norm": 5, "skipped": 0})
+    assert weight.tolist() == pytest.approx([-1.5, -2])
+    with contextlib.suppress(KeyError), GradientStep(optimizer) as step:
+        step.backward((weight.sum(), 1))
+        raise KeyError
+    assert (weight.grad, weight.tolist()) == (None, pytest.approx([-1.5, -2]))

@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import oracle
 import pytest
@@ -90,6 +92,25 @@ def test_temperature_reductions_and_kl_in_any_chunks(lm, build, chunk, monkeypat
     oracle.assert_same_gradient(*(oracle.gradient(total, lm.parameters()) for total in (found, wanted)))
 
 
+@pytest.mark.parametrize("gradients", [False, True])
+def test_kl_holds_the_other_models_logits_a_chunk_at_a_time(lm, build, gradients, monkeypatch):
+    other, alive, most = build(), weakref.WeakSet(), []
+    monkeypatch.setattr(scoring, "CHUNK_LOGITS", 4 * lm.token_rules.vocabulary_size)
+    plain = scoring.log_softmax_with_temperature
+
+    def watched(logits, temperature):
+        logprobs = plain(logits, temperature)
+        alive.add(logprobs.untyped_storage())
+        most.append(sum(storage.nbytes() for storage in alive) / (4 * logprobs.shape[1]))
+        return logprobs
+
+    monkeypatch.setattr(scoring, "log_softmax_with_temperature", watched)
+    with torch.set_grad_enabled(gradients):
+        out = lm.forward([[1]], [[list(range(2, 102))]], kl_to=other)
+    assert len(out.reduced["kl"][0][0]) == 100
+    assert max(most) <= 4 * 4  # rows, of the 100 that each model predicts
+
+
 def test_each_distinct_token_is_fed_once(gpt2, t5, fed):
     counts = fed(gpt2)
     gpt2.forward(CONTEXTS, CANDIDATES)
@@ -156,6 +177,9 @@ def test_large_layers_are_exact_with_their_faster_kernel(tok):
         (lambda lm: lm.score(["a"], ["b"], temperature=-1), "temperature"),
         (lambda lm: lm.forward(["a"], ["b"], token_heads=["v"]), "no head named 'v'"),
         (lambda lm: lm.forward(["a"], ["b"], reduce={"sum": torch.sum}), "a row for each"),
+        (lambda lm: lm.score(["caf\udce9"], ["b"]), "lone surrogate"),
+        (lambda lm: lm.score(["a"], ["b", "\ud83d"]), "lone surrogate"),
+        (lambda lm: lm.generate(["a \ud83d b"]), "lone surrogate"),
         (lambda lm: lm.add_head("a.b", torch.nn.Identity()), "a.b"),
     ],
 )

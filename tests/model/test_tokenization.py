@@ -1,7 +1,7 @@
 import pytest
 import tiny
 import torch
-from tokenizers import processors
+from tokenizers import decoders, processors
 
 from sayso import UsageError
 from sayso.model import load
@@ -63,3 +63,11 @@ def test_too_long_an_input_is_refused_or_truncated(wrapping):
     assert load(model, wrapping, truncate="right").encode(context, room=3)[0] == [end, 0, 1, 2, 3]
     with pytest.raises(UsageError, match="candidate of 8 tokens"):
         load(model, truncate="left").encode([1], [[1] * 8])
+
+
+def test_only_a_tokenizer_that_strips_a_texts_first_space_drops_it(tok):
+    pieces = tiny.word_tokenizer(["▁go", "▁left", "ward"])
+    pieces.backend_tokenizer.decoder = decoders.Metaspace()
+    rules = load(tiny.gpt2(pieces), pieces).token_rules
+    assert (rules.drops_space(0, 1), rules.drops_space(1, 2)) == (True, False)
+    assert not load(tiny.gpt2(tok), tok).token_rules.drops_space(*bare(tok, " go left"))

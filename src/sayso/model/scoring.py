@@ -99,12 +99,10 @@ class Pack:
         predicts = offsets < np.repeat([len(candidate) for candidate in candidates], counts)
         self.predicting, self.token_rows = np.unique(self.tree.rows[predicts], return_inverse=True)
         self.targets = np.array([token for candidate in candidates for token in candidate], np.int64)
-        self.other = None if request.kl_to is None else self._other_logprobs(request.kl_to)
-
-    @torch.no_grad()
-    def _other_logprobs(self, other: Network) -> Tensor:
-        logits = other(self.tree, lambda hidden: other.runner.logits(take(hidden, self.predicting)))
-        return log_softmax_with_temperature(logits, self.request.temperature)
+        self.other_hidden: Tensor | None = None  # [predicting, hidden size], from the model of `kl_to`
+        if request.kl_to is not None:
+            with torch.no_grad():
+                self.other_hidden = request.kl_to(self.tree, lambda hidden: take(hidden, self.predicting))
 
     def read(self, hidden: Tensor) -> Columns:
         columns = self._vocabulary(take(hidden, self.predicting))
@@ -120,7 +118,7 @@ class Pack:
 
     def _vocabulary(self, hidden: Tensor) -> Columns:
         """Everything that needs logits, a chunk of rows at a time."""
-        if not len(hidden) and not self.request.reduce and self.other is None:
+        if not len(hidden) and not self.request.reduce and self.other_hidden is None:
             return {_LOGPROBS: hidden.sum(-1)}
         size = max(CHUNK_LOGITS // self.network.model_parts.vocabulary_size, 1)
         chunks = hidden.split(size)
@@ -142,8 +140,11 @@ class Pack:
         columns = {_LOGPROBS: take(logprobs.flatten(), rows * logprobs.shape[1] + self.targets[tokens])}
         for name, reduce in self.request.reduce.items():
             columns["reduced", name] = take(per_row(reduce(logprobs), len(hidden), f"reduce[{name!r}]"), rows)
-        if self.other is not None:
-            other = self.other[start : start + len(hidden)].to(logprobs.device)
+        if self.request.kl_to is not None and self.other_hidden is not None:
+            # A sharded model's vocabulary head stays whole from its pass to the end of the session.
+            with torch.no_grad():
+                logits = self.request.kl_to.runner.logits(self.other_hidden[start : start + len(hidden)])
+                other = log_softmax_with_temperature(logits, self.request.temperature).to(logprobs.device)
             gaps = torch.where(logprobs.isneginf(), 0.0, logprobs - other)
             columns["reduced", "kl"] = take((logprobs.exp() * gaps).sum(-1), rows)
         return columns

@@ -13,7 +13,7 @@ _REMEMBERED_TEXTS = 2048
 
 
 class TokenRules:
-    """The token rules of one model."""
+    """How one model's text becomes ids: special tokens, trailing spaces, the window and truncation."""
 
     def __init__(
         self, model_parts: ModelParts, tokenizer: Any, special_tokens: bool, truncate: str | None
@@ -22,7 +22,7 @@ class TokenRules:
         self.truncate = truncate
         self.window = model_parts.window
         self.causal = model_parts.encoder is None
-        self._anatomy = model_parts
+        self._model_parts = model_parts
         self.end_tokens = _end_tokens(model_parts, tokenizer)
         before, after = _added_tokens(tokenizer) if special_tokens and tokenizer is not None else ((), ())
         self.before: Ids = before
@@ -34,7 +34,7 @@ class TokenRules:
 
     @property
     def vocabulary_size(self) -> int:
-        return self._anatomy.vocabulary_size
+        return self._model_parts.vocabulary_size
 
     def encode_batch(
         self, contexts: Sequence[Text], candidates: Candidates, add_eos: bool = False
@@ -65,6 +65,11 @@ class TokenRules:
         decode = self._need_tokenizer().decode
         return decode(list(ids), skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)
 
+    def drops_space(self, last_context_token: int, first_token: int) -> bool:
+        """Whether decoding a reply alone loses the space before its first token, as SentencePiece does."""
+        apart = f"{self.decode([last_context_token])} {self.decode([first_token])}"
+        return self.decode([last_context_token, first_token]) == apart
+
     def without_special_tokens(self, text: str) -> str:
         for token in self.tokenizer.added_tokens_decoder.values():
             text = text.replace(token.content, "") if token.special else text
@@ -76,6 +81,7 @@ class TokenRules:
         return self.tokenizer
 
     def _tokenise_afresh(self, text: str) -> Ids:
+        check_text(text)
         return self.checked(self._need_tokenizer()(text, add_special_tokens=False, verbose=False).input_ids)
 
     def _ids(self, text: Text) -> Ids:
@@ -126,6 +132,18 @@ class TokenRules:
             return kept + context[len(kept) - room :]
         kept = self.after[: room - 1] if context[len(context) - len(self.after) :] == self.after else ()
         return context[: room - len(kept)] + kept
+
+
+def check_text(text: str) -> None:
+    """Refuse a string with a lone surrogate, which no tokenizer can read."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        near = text[max(error.start - 30, 0) : error.end + 30]
+        raise UsageError(
+            f"A text is not valid Unicode: {near!r} holds the lone surrogate {text[error.start]!r}. "
+            "Decode its bytes with the right encoding, or with errors='replace'."
+        ) from None
 
 
 def check_contexts(contexts: Sequence[Text]) -> None:

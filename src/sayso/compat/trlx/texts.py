@@ -11,6 +11,7 @@ from sayso.compat.classic.sampling import Ids
 from sayso.compat.trlx.data.configs import TRLConfig
 from sayso.errors import UsageError
 from sayso.model.hub import reading
+from sayso.model.tokenization import check_text
 
 log = logging.getLogger("sayso")
 
@@ -57,6 +58,7 @@ class Texts:
     def _ids(self, text: Any, where: str, limit: int | None = None, special: bool = False) -> Ids:
         if not isinstance(text, str):
             raise UsageError(f"{where} must be a string, not {text!r:.60}.")
+        check_text(text)
         options = {"truncation": bool(limit), "max_length": limit, "verbose": False}
         return self.tokenizer(text, add_special_tokens=special, **options).input_ids
 
