@@ -125,3 +125,73 @@ def test_an_adapter_that_transformers_added_is_exact():
     model = families.build("llama")
     model.add_adapter(peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj"]))
     assert families.check(model) == "tree"
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("llama", {"lora": {"targets": ["q_proj", "v_prj"]}}, "'v_prj' matches no layer.*'v_proj'"),
+        ("mixtral", {"lora": {"targets": ["w2", "q_proj", "w9"]}}, "'w9' matches no layer"),
+        ("llama", {"lora": {"targets": ["q_proj", "lm_head"]}, "freeze_embeddings": True}, "True.*'lm_head'"),
+        ("llama", {"lora": {"targets": ".*(q_proj|lm_head)"}, "train_blocks": 1}, "blocks=1.*'lm_head'"),
+        ("llama", {"lora": {"targets": ["0.mlp.up_proj", "k_proj"]}, "train_blocks": 1}, "'0.mlp.up_proj'"),
+        ("llama", {"lora": {}, "train_blocks": 0}, "would not train"),
+        ("mamba", {"lora": {"targets": ["x_proj", "dt_proj"]}}, "never calls 'dt_proj'"),
+    ],
+)
+def test_a_target_that_would_not_train_is_refused_and_the_model_is_left_as_it_was(family, options, message):
+    model = families.build(family)
+    before = {name: weight.requires_grad for name, weight in model.named_parameters()}
+    with pytest.raises(UsageError, match=message):
+        load(model, **options)
+    assert {name: weight.requires_grad for name, weight in model.named_parameters()} == before
+    assert train(load(model, precision="float32", lora={}))
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [("llama", ["embed_tokens", "lm_head", "1.mlp.up_proj"]), ("bart", ["fc1", "encoder_attn.k_proj"])],
+)
+def test_every_target_that_is_accepted_trains(family, targets):
+    moved = train(load(families.build(family), precision="float32", lora={"targets": targets}))
+    assert all(any(f"{target}.lora_" in name for name in moved) for target in targets)
+
+
+def test_without_the_check_a_stored_run_gets_the_weights_that_it_trained():
+    lora = {"targets": ["q_proj", "lm_head", "v_prj"]}
+    lm = load(families.build("llama"), lora=lora, freeze_embeddings=True, check_targets=False)
+    assert {name.split(".")[-4] for name, p in lm.named_parameters() if p.requires_grad} == {"q_proj"}
+
+
+@pytest.fixture
+def saved_adapter(tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    peft.get_peft_model(families.build("llama"), config).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_modules_to_save_train_or_are_refused(saved_adapter):
+    moved = train(load(families.build("llama"), precision="float32", adapter=saved_adapter))
+    assert any("lm_head.modules_to_save" in name for name in moved)
+    with pytest.raises(UsageError, match="freezes the adapter on 'lm_head'"):
+        load(families.build("llama"), adapter=saved_adapter, freeze_embeddings=True)
+
+
+@pytest.mark.parametrize("state", ["frozen", "disabled", "merged"])
+def test_an_adapter_that_cannot_train_scores_but_is_not_updated(saved_adapter, state):
+    model = peft.PeftModel.from_pretrained(
+        families.build("llama"), saved_adapter, is_trainable=state != "frozen"
+    )
+    {"frozen": model.eval, "disabled": model.disable_adapter_layers, "merged": model.merge_adapter}[state]()
+    lm = load(model, precision="float32", heads={"value": ValueHead(model.config.hidden_size)})
+    oracle.assert_same_scores(lm.score(*BATCH), oracle.scores(model, *BATCH))
+    for attempt in (lm.optimizer, lambda: lm.update(*BATCH, loss, torch.optim.SGD(lm.parameters()))):
+        with pytest.raises(UsageError, match=f"adapter 'default' is {state}"):
+            attempt()
+
+
+def test_heads_can_be_trained_over_a_saved_adapter_that_is_frozen_on_purpose(saved_adapter):
+    model = families.build("llama")
+    heads = {"value": ValueHead(model.config.hidden_size)}
+    lm = load(model, precision="float32", adapter=saved_adapter, train_blocks=0, heads=heads)
+    assert {name.split(".")[0] for name in train(lm)} == {"heads"}

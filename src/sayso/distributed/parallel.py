@@ -105,4 +105,4 @@ def _load_once(
     token_rules = TokenRules(
         network.model_parts, tokenizer, options.get("special_tokens", True), options.get("truncate")
     )
-    return LanguageModel(network, token_rules, *sizes), target
+    return LanguageModel(network, token_rules, *sizes, heads_only=options.get("train_blocks") == 0), target

@@ -4,17 +4,21 @@ import copy
 import importlib.util
 import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import nn
 
-from sayso.errors import UsageError
+from sayso.errors import UsageError, suggest
 from sayso.importing import import_extra
+from sayso.model.packing.hf_forward import Runner
 from sayso.model.packing.model_parts import ModelParts, blocks_of
 from sayso.model.packing.patches import patched
+
+Layers = dict[str, list[nn.Module]]  # an adapter's layers, by the name that the user knows them by
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ def as_lora(settings: Lora | Mapping[str, Any] | None) -> Lora | None:
 
 
 def import_bitsandbytes() -> None:
-    """On some CPUs its import would fetch a kernel from the hub, for a path that sayso switches off."""
+    """Import bitsandbytes offline. On some CPUs it would fetch a kernel from the hub that is never used."""
     chatter = logging.getLogger("bitsandbytes.backends.cpu.ops")
     present = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]
@@ -54,39 +58,159 @@ def import_bitsandbytes() -> None:
             sys.modules["kernels"] = present
 
 
-def _peft() -> Any:
-    """Slow to import, and only adapters need it. It imports bitsandbytes where that is installed."""
+def import_peft() -> Any:
+    """Import peft, which is slow to import, and which imports bitsandbytes where that is installed."""
     if importlib.util.find_spec("bitsandbytes"):
         import_bitsandbytes()
     return importlib.import_module("peft")
 
 
-def add_lora(model: Any, lora: Lora) -> Any:
-    peft = _peft()
-    targets = lora.targets or _linear_layers(model)
-    config = peft.LoraConfig(
+def lora_config(model: Any, lora: Lora) -> Any:
+    targets = lora.targets or _default_targets(model)
+    return import_peft().LoraConfig(
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=targets if isinstance(targets, str) else list(targets),
-        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
+        fan_in_fan_out=_has_conv1d(model),
     )
-    try:
-        return peft.get_peft_model(model, config)
-    except ValueError as error:
-        raise UsageError(f"Cannot add LoRA to {targets!r}: {error}") from error
 
 
-def _linear_layers(model: Any) -> str | list[str]:
+def _has_conv1d(model: nn.Module) -> bool:
+    """Whether the model has GPT-2's linear layers, which keep their weights transposed."""
+    return any(type(module).__name__ == "Conv1D" for module in model.modules())
+
+
+def _default_targets(model: Any) -> str | list[str]:
     # Mamba's mixer reads some of its layers' weights directly, which would bypass their adapters.
     if any(hasattr(module, "A_log") and hasattr(module, "in_proj") for module in model.modules()):
         return ["in_proj", "x_proj", "q_proj", "k_proj", "v_proj", "o_proj"]
     return "all-linear"
 
 
-def continue_adapter(model: Any, folder: str) -> Any:
-    return _peft().PeftModel.from_pretrained(model, folder, is_trainable=True)
+@contextmanager
+def new_adapter(model: Any, config: Any, targets: str | Sequence[str] | None) -> Iterator[tuple[Any, Layers]]:
+    """Add an adapter, and give the adapted model and the layers of each of `targets`.
+
+    A target that matches nothing is refused at once. One that the forward pass never calls is refused after
+    the block, in which the caller prepares the model to run. A refusal leaves the model without the adapter.
+    """
+    trainable = {weight: weight.requires_grad for weight in model.parameters()}
+    try:
+        adapted = import_peft().get_peft_model(model, config)
+    except ValueError as error:
+        raise UsageError(f"Cannot add the adapter: {error}") from error
+    try:
+        layers = target_layers(adapted, targets)
+        yield adapted, layers
+        _require_called(adapted, layers)
+    except UsageError:
+        adapted.unload()
+        for weight, was in trainable.items():
+            weight.requires_grad_(was)
+        raise
+
+
+def _adapter_layers(model: Any) -> dict[str, Any]:
+    named = ModelParts(model).base.named_modules()
+    return {name: module for name, module in named if hasattr(module, "adapter_layer_names")}
+
+
+def layers_by_kind(model: Any) -> Layers:
+    """The adapter's trainable layers, by the last part of their names."""
+    kinds: Layers = {}
+    for name, layer in _adapter_layers(model).items():
+        if _trains(layer):
+            kinds.setdefault(name.rpartition(".")[2], []).append(layer)
+    return kinds
+
+
+def target_layers(model: Any, targets: str | Sequence[str] | None) -> Layers:
+    """The adapter's layers for each target of a list, or each kind that a pattern matched.
+
+    PEFT accepts a list of which only one target matches. This refuses the others.
+    """
+    if not targets or isinstance(targets, str):
+        return layers_by_kind(model) if targets and targets != "all-linear" else {}
+    layers, config, found = _adapter_layers(model), model.active_peft_config, {}
+    kept = {
+        *(getattr(config, "target_modules", None) or ()),
+        *(getattr(config, "modules_to_save", None) or ()),
+    }
+    for target in targets:
+        if matches := [layer for name, layer in layers.items() if f".{name}".endswith(f".{target}")]:
+            found[target] = matches
+        # PEFT renames the targets of fused experts, and adapts them as parameters.
+        elif target in kept or not getattr(config, "target_parameters", None):
+            known = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+            raise UsageError(f"The adapter's target {target!r} matches no layer.{suggest(target, known)}")
+    return found
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())
+
+
+def require_unfrozen(layers: Layers, option: str) -> None:
+    """Refuse `option` if it has frozen all the layers of one name."""
+    for name, members in layers.items():
+        if not any(map(_trains, members)):
+            raise UsageError(
+                f"{option} freezes the adapter on {name!r}, which then would not train. "
+                "Change that option, or leave the layer out of the adapter's targets."
+            )
+
+
+@torch.no_grad()
+def _require_called(model: Any, layers: Layers) -> None:
+    """Refuse layers that a pass over text skips, or whose weights their parent reads directly."""
+    if not layers:
+        return
+    # Which experts run depends on the tokens.
+    called = {layer for name, layer in _adapter_layers(model).items() if "experts" in name}
+    lowered = any(weight.dtype == torch.bfloat16 for weight in model.parameters())
+    runner = Runner(model, "bfloat16" if lowered else "float32")
+    ids = torch.zeros(1, 2, dtype=torch.long, device=runner.device)
+    inputs = {"input_ids": ids} | ({} if runner.model_parts.encoder is None else {"decoder_input_ids": ids})
+    keep_quantized_layout(model)
+    with ExitStack() as hooks, runner.running(nullcontext, False, None):
+        for layer in {layer for members in layers.values() for layer in members}:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda module, _: called.add(module)))
+        model(**inputs, attention_mask=torch.ones_like(ids), use_cache=False)
+    for name, members in layers.items():
+        if called.isdisjoint(members):
+            raise UsageError(
+                f"The model's forward pass never calls {name!r}, so an adapter there would not train. "
+                "Leave it out of the adapter's targets."
+            )
+
+
+def require_trainable_adapter(model: Any) -> None:
+    """Refuse to train a model whose adapter is frozen, disabled or merged, unless its own matrices train."""
+    if not (adapters := set(getattr(model, "peft_config", ()))):
+        return
+    trained = [(set(name.split(".")), p) for name, p in model.named_parameters() if p.requires_grad]
+    if any(adapters.isdisjoint(parts) and p.dim() > 1 for parts, p in trained):
+        return
+    layers = [layer for layer in _adapter_layers(model).values() if hasattr(layer, "merged")]
+    active = {name for layer in layers for name in layer.active_adapters} or adapters
+    if any(layer.disable_adapters for layer in layers):
+        state, remedy = "disabled", "Call enable_adapter_layers() first."
+    elif any(layer.merged for layer in layers):
+        state, remedy = "merged into the frozen weights", "Call unmerge_adapter() first."
+    elif not any(active & parts and "modules_to_save" not in parts for parts, _ in trained):
+        state, remedy = "frozen", "PEFT loads an adapter for inference unless it is given is_trainable=True."
+    else:
+        return
+    raise UsageError(f"The adapter {min(active)!r} is {state}, so the model would not train. {remedy}")
+
+
+def keep_quantized_layout(model: nn.Module) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights, on a CPU, in a form that passes no gradient."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def check_blocks(model_parts: ModelParts, count: int) -> None:

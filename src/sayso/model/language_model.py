@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from sayso.errors import UsageError
+from sayso.model.adapters import require_trainable_adapter
 from sayso.model.generation import Adjust, Generator, Sample, Sampling
 from sayso.model.gradients import GradientStep, make_optimizer
 from sayso.model.packing import batching
@@ -40,8 +41,10 @@ class LanguageModel:
         token_budget: int,
         cache_mb: float,
         parallel: Parallel | None = None,
+        heads_only: bool = False,
     ) -> None:
         self.parallel = parallel or Parallel()
+        self.heads_only = heads_only  # the user froze the whole model on purpose
         self.network = network
         self.token_rules = token_rules
         self.hidden_size = hidden_size
@@ -65,7 +68,7 @@ class LanguageModel:
     def running(self, network: Network, parallel: Parallel) -> "LanguageModel":
         """A model with this one's tokenizer and settings, which runs `network` on `parallel`."""
         sizes = (self.hidden_size, self.token_budget, self.cache_mb)
-        return LanguageModel(network, self.token_rules, *sizes, parallel)
+        return LanguageModel(network, self.token_rules, *sizes, parallel, self.heads_only)
 
     def add_head(self, name: str, module: nn.Module) -> None:
         """Add a module that maps [N, hidden_size] to [N, ...]."""
@@ -310,6 +313,8 @@ class LanguageModel:
         """One optimiser step, as a `with` block. Inside it, `forward` computes on this rank alone."""
         if optimizer and self._cache is not None:
             raise UsageError("The weights cannot be updated inside frozen().")
+        if optimizer and not self.heads_only:
+            require_trainable_adapter(self.model)
         return GradientStep(optimizer, max_grad_norm, self.parallel, self.network)
 
     def update(
@@ -349,6 +354,8 @@ class LanguageModel:
         self, kind: Callable[..., Any] = torch.optim.Adam, **settings: Any
     ) -> torch.optim.Optimizer:
         """An optimiser over the trainable parameters, with its fused kernel where it has one."""
+        if not self.heads_only:
+            require_trainable_adapter(self.model)
         return make_optimizer(self.parameters(), kind, **settings)
 
     def reference(self) -> "LanguageModel":

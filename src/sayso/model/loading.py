@@ -1,13 +1,14 @@
-"""From a name or a transformers model to a policy."""
+"""Building a LanguageModel from a name, a folder or a transformers model."""
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from sayso.errors import UsageError
+from sayso.errors import UsageError, one_of
 from sayso.model import adapters, devices, hub
 from sayso.model.adapters import Lora
 from sayso.model.devices import Device
@@ -39,19 +40,20 @@ def load(
     quantize: str | None = None,
     train_blocks: int | None = None,
     freeze_embeddings: bool | Literal["auto"] = False,
+    check_targets: bool = True,
     gradient_checkpointing: bool = False,
     pretrained: bool = True,
     trust_remote_code: bool = False,
 ) -> LanguageModel:
-    """Make a policy of a hub name, a folder, or a transformers or PEFT model, which is used in place.
+    """Load a hub name or a folder, or wrap a transformers or PEFT model, which is used in place.
 
     docs/models.md describes each option.
     """
-    _check_choice("precision", precision, devices.PRECISIONS)
-    _check_choice("truncate", truncate, (None, "left", "right"))
-    _check_choice("layout", layout, (None, "tree", "shared_encoder", "rows"))
-    _check_choice("freeze_embeddings", freeze_embeddings, (False, True, "auto"))
-    _check_choice("quantize", quantize, (None, "nf4"))
+    one_of("precision", precision, devices.PRECISIONS)
+    one_of("truncate", truncate, (None, "left", "right"))
+    one_of("layout", layout, (None, "tree", "shared_encoder", "rows"))
+    one_of("freeze_embeddings", freeze_embeddings, (False, True, "auto"))
+    one_of("quantize", quantize, (None, "nf4"))
     if (token_budget is not None and token_budget < 1) or cache_mb < 0:
         raise UsageError(
             f"token_budget must be above 0 and cache_mb at least 0, not {token_budget}, {cache_mb}."
@@ -59,6 +61,8 @@ def load(
     if not isinstance(heads or {}, Mapping | nn.ModuleDict):
         raise UsageError(f"heads must be a dict of modules by name, not a {type(heads).__name__}.")
     lora = adapters.as_lora(lora)
+    if lora is not None and train_blocks == 0 and check_targets:
+        raise UsageError("train_blocks=0 trains only the heads, so the adapter of lora would not train.")
     named = isinstance(model, str | os.PathLike)
     if not named:
         _check_object(model, quantize, pretrained)
@@ -77,15 +81,29 @@ def load(
         dtype = torch.bfloat16 if lean else torch.float32
         options = _quantization(precision, targets, pretrained) if quantize else {}
         model = hub.read_model(model, dtype, pretrained, trust_remote_code, **options)
-    model = _choose_trained(model, lora, adapter, train_blocks, freeze_embeddings)
-    _set_types(model, precision)
-    _place(model, targets)
+    if train_blocks is not None:
+        adapters.check_blocks(ModelParts(model), train_blocks)  # before a user's model is changed
+    with ExitStack() as stack:
+        asked: adapters.Layers = {}
+        if lora is not None:
+            config, names = adapters.lora_config(model, lora), lora.targets if check_targets else None
+            model, asked = stack.enter_context(adapters.new_adapter(model, config, names))
+        if adapter is not None:
+            model = adapters.import_peft().PeftModel.from_pretrained(
+                model, os.fspath(adapter), is_trainable=True
+            )
+        if train_blocks is not None:
+            adapters.freeze_below(ModelParts(model), train_blocks)
+            adapters.require_unfrozen(asked, f"train_blocks={train_blocks}")
+        _freeze_embeddings(model, freeze_embeddings, check_targets)
+        _set_types(model, precision)
+        _place(model, targets)
 
     layout, stepwise, hidden_size = choose_layout(model, precision, layout)
     network = Network(model, precision, layout, gradient_checkpointing, stepwise)
     token_rules = TokenRules(network.model_parts, tokenizer, special_tokens, truncate)
     budget = token_budget or default_budget(targets[0])
-    lm = LanguageModel(network, token_rules, hidden_size, budget, cache_mb)
+    lm = LanguageModel(network, token_rules, hidden_size, budget, cache_mb, heads_only=train_blocks == 0)
     for name, head in (heads or {}).items():
         lm.add_head(name, head)
     return lm
@@ -94,11 +112,6 @@ def load(
 def default_budget(device: torch.device) -> int:
     """The distinct tokens in one pass."""
     return _GPU_BUDGET if device.type == "cuda" else _CPU_BUDGET
-
-
-def _check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
-    if value not in choices:
-        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def _check_object(model: Any, quantize: str | None, pretrained: bool) -> None:
@@ -125,7 +138,7 @@ def _tokenizer(given: Any, homes: Sequence[Name | None], trust_remote_code: bool
 
 
 def _devices_of(model: nn.Module) -> list[torch.device]:
-    """A model that has been placed stays where it is. One that is simply on the CPU takes the best device."""
+    """The devices of a model that has been placed, or the best device for one that is simply on the CPU."""
     found = list(dict.fromkeys(p.device for p in model.parameters() if not p.is_meta))
     if _is_placed(model) or found != [torch.device("cpu")]:
         return found or [torch.device("cpu")]
@@ -163,31 +176,16 @@ def _quantization(precision: str, targets: Sequence[torch.device], pretrained: b
     return {"quantization_config": config, "device_map": "balanced", "max_memory": memory}
 
 
-def _choose_trained(
-    model: Any,
-    lora: Lora | None,
-    adapter: Name | None,
-    train_blocks: int | None,
-    freeze_embeddings: bool | str,
-) -> Any:
-    if train_blocks is not None:
-        adapters.check_blocks(ModelParts(model), train_blocks)  # before a user's model is changed
-    if lora is not None:
-        model = adapters.add_lora(model, lora)
-    if adapter is not None:
-        model = adapters.continue_adapter(model, os.fspath(adapter))
-    if train_blocks is not None:
-        adapters.freeze_below(ModelParts(model), train_blocks)
-    if freeze_embeddings == "auto":
-        # Freezing small tables saves no time, and it caps how sure of a token a small model can become.
-        freeze_embeddings = model.get_input_embeddings().weight.numel() > _LARGE_TABLE
-    if freeze_embeddings:
+def _freeze_embeddings(model: Any, choice: bool | str, check_targets: bool) -> None:
+    # Freezing small tables saves no time, and it caps how sure of a token a small model can become.
+    if choice and (choice != "auto" or model.get_input_embeddings().weight.numel() > _LARGE_TABLE):
+        layers = adapters.layers_by_kind(model) if check_targets else {}
         adapters.freeze_vocabulary(ModelParts(model))
-    return model
+        adapters.require_unfrozen(layers, f"freeze_embeddings={choice}")
 
 
 def _set_types(model: Any, precision: str) -> None:
-    """Only frozen matrices may stay in 16 bits, and the vocabulary head is not among them."""
+    """Convert weights to float32. In bfloat16, frozen matrices other than the vocabulary head are spared."""
     model_parts, head = ModelParts(model), model.get_output_embeddings()
     in_stacks = {id(parameter) for stack in model_parts.stacks for parameter in stack.parameters()}
     # BERT's head has a dense layer before the vocabulary's.
@@ -198,7 +196,4 @@ def _set_types(model: Any, precision: str) -> None:
         exact = precision == "float32" or tensor.requires_grad or tensor.dim() < 2 or id(tensor) in in_head
         if exact and tensor.dtype in (torch.float16, torch.bfloat16):
             tensor.data = tensor.data.float()
-    for module in model.modules():
-        # This path of bitsandbytes repacks 4-bit weights in a form that gradients cannot pass through.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
+    adapters.keep_quantized_layout(model)

@@ -151,3 +151,18 @@ def test_loading_options_for_a_loaded_model_draw_a_warning(tok, caplog):
     assert "no effect: torch_dtype, device_map" in caplog.text
     with pytest.raises(UsageError, match="'dropout'"):
         Model.from_pretrained(tiny.gpt2(tok), dropout=0.1)
+
+
+@pytest.mark.parametrize("key", ["target_modules", "modules_to_save"])
+def test_a_misspelt_layer_in_the_peft_config_is_refused(gpt2_folder, key):
+    names = {"target_modules": ["c_fc"], "modules_to_save": ["ln_f", "v_head"]}
+    Model.from_pretrained(gpt2_folder, peft_config=peft.LoraConfig(fan_in_fan_out=True, **names))
+    names[key].append("lm_haed")
+    with pytest.raises(UsageError, match="'lm_haed' matches no layer"):
+        Model.from_pretrained(gpt2_folder, peft_config=peft.LoraConfig(fan_in_fan_out=True, **names))
+
+
+def test_an_adapter_that_was_frozen_later_is_refused_as_the_policy(tok, build):
+    body = peft.prepare_model_for_kbit_training(peft.get_peft_model(tiny.gpt2(tok), lora()))
+    with pytest.raises(UsageError, match=r"frozen.*is_trainable=True"):
+        build(body)

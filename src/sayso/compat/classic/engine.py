@@ -24,6 +24,7 @@ from sayso.distributed.parallel import parallelize
 from sayso.distributed.tensors import full_tensor
 from sayso.errors import UsageError
 from sayso.model import LanguageModel, load
+from sayso.model.adapters import require_trainable_adapter
 from sayso.model.devices import choose_precision
 from sayso.model.parallel import local_calls
 
@@ -81,6 +82,7 @@ class Engine:
     ) -> None:
         """`reference` and `critic` are transformers models. The heads read the critic, if there is one."""
         model.require_whole("A new trainer")
+        require_trainable_adapter(model.body)
         self.model, self.tokenizer, self.accelerator = model.eval(), tokenizer, accelerator
         self.group, self.launch = script_group(), _fitted(launch_settings(), model)
         model.move_generation_settings()

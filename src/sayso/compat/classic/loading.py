@@ -7,7 +7,6 @@ import os
 import pickle
 import zipfile
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 from transformers.utils import cached_file
 
 from sayso.errors import UsageError
-from sayso.model.adapters import import_bitsandbytes
+from sayso.model.adapters import import_bitsandbytes, import_peft, new_adapter, target_layers
 from sayso.model.hub import reading
 
 log = logging.getLogger("sayso")
@@ -82,12 +81,6 @@ def _on_cpu(device_map: Any) -> Any:
     if isinstance(device_map, dict):
         return {module: _on_cpu(device) for module, device in device_map.items()}
     return "cpu" if isinstance(device_map, int) else device_map
-
-
-def _prepare_peft() -> None:
-    """A new adapter imports bitsandbytes, which left to itself may fetch a kernel from the hub."""
-    if find_spec("bitsandbytes"):
-        import_bitsandbytes()
 
 
 def _find(name: str, file: str, options: Mapping[str, Any]) -> Any:
@@ -156,8 +149,7 @@ def load_model(source: Any, auto_class: Any, options: Mapping[str, Any], is_trai
             if not base_name:
                 raise UsageError(f"{adapter} names no base model. Set its base_model_name_or_path.")
             base = load_model(base_name, auto_class, options, is_trainable)
-            _prepare_peft()
-            return peft.PeftModel.from_pretrained(base, source, is_trainable=is_trainable)
+            return import_peft().PeftModel.from_pretrained(base, source, is_trainable=is_trainable)
         try:
             return _whole_model(source, auto_class, options)
         except TypeError as error:  # transformers hands what it does not know to the model's constructor
@@ -191,5 +183,10 @@ def with_adapter(model: Any, peft_config: Any) -> Any:
         # The config asks for an adapter to train, and the saved one continues in its place.
         model.set_requires_grad(model.active_adapter)
         return model
-    _prepare_peft()
-    return peft.get_peft_model(model, peft_config)
+    targets = getattr(peft_config, "target_modules", None) or []
+    # The value head is no part of this model, and trains anyway.
+    saved = [name for name in getattr(peft_config, "modules_to_save", None) or () if name != "v_head"]
+    named = targets if isinstance(targets, str) else sorted(targets)
+    with new_adapter(model, peft_config, named) as (adapted, _):
+        target_layers(adapted, saved)
+    return adapted
