@@ -164,6 +164,7 @@ def test_the_example_follows_the_contract(capsys):
     assert capsys.readouterr().out == "Corridor follows the contract.\n"
 
 
+@pytest.mark.slow
 def test_levels_run_silently_and_without_torch():
     script = """
 import sys, gymnasium, sayso

@@ -61,6 +61,7 @@ def kwargs(tmp_path_factory):
 
 # TextWorld silences this warning itself, but pytest resets the filters for each test.
 @pytest.mark.filterwarnings("ignore:Game .* is not fully supported")
+@pytest.mark.slow
 class TestTextWorld:
     ID = "sayso/TextWorld-v0"
 

@@ -96,6 +96,7 @@ def test_sources_that_hold_no_rows(write, tmp_path, monkeypatch):
             read_rows(source)
 
 
+@pytest.mark.slow
 def test_datasets_tables_and_folders(tmp_path):
     datasets = pytest.importorskip("datasets")
     table = datasets.Dataset.from_list(ROWS)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from written_runs import episode, step, updates, viewed, write_run
@@ -14,6 +15,8 @@ from sayso.config.loading import INCIDENTAL
 from sayso.report import write_report
 from sayso.report.curves import curve
 from sayso.report.runs import SAME_EXPERIMENT, experiments, read_run
+
+OLD = "<title>old · sayso</title>"
 
 
 def words(page, section):
@@ -30,6 +33,7 @@ def labels(tmp_path, *settings):
     return {group.label: [run.name for run in group.runs] for group in experiments(runs)}
 
 
+@pytest.mark.slow
 def test_the_command_reports_without_torch_or_training(tmp_path):
     run = write_run(tmp_path / "run", updates([0.0, 1.0]), [episode()])
     command = [sys.executable, "-X", "importtime", "-m", "sayso", "report", str(run)]
@@ -43,7 +47,7 @@ def test_the_command_reports_without_torch_or_training(tmp_path):
 
 def test_results_weigh_updates_by_their_episodes_and_times_add_up(tmp_path):
     metrics = updates([9.0] * 18 + [0.0, 1.0], time_rollout=1.0, time_learn=3.0, time_eval=0.0)
-    metrics[-1]["episodes"] = 3
+    metrics[-1]["policy_episodes"] = 3
     page = write_report([write_run(tmp_path / "run", metrics, updates=50)])
     assert "return 0.750 updates 20 of 50 steps 200 time 80.0 s" in words(page, "summary")
     assert words(page, "time").endswith("2.50 steps a second playing 20.0 s, 25% learning 60.0 s, 75%")
@@ -58,6 +62,68 @@ def test_metrics_that_move_are_charted_and_gaps_are_passed_over(tmp_path):
     assert charted(page) == ["return", "mine"]
     assert "held-out" in words(page, "curves")
     assert "return 0.500" in words(page, "summary")
+
+
+def test_the_curve_is_the_policys_and_findings_come_first(tmp_path):
+    metrics = updates([0.2, None, None, None, 0.4], success=1.0, cut_share=0.9)
+    metrics[0]["policy_success"], metrics[4]["policy_success"] = 0.1, 0.3
+    run = write_run(tmp_path / "run", metrics)
+    assert curve([read_run(run)], "success", "update").mean.tolist() == [0.1, 0.3]
+    page = write_report([run])
+    assert words(page, "summary").startswith("success 0.300 return 0.400")
+    assert words(page, "findings").startswith("From update 1, most replies are cut")
+
+
+def test_success_is_not_shown_where_any_update_leaves_it_undefined(tmp_path):
+    metrics = updates([0.0, 0.7], success=1.0, eval_success=1.0)
+    metrics[0]["policy_success"], metrics[1]["has_success"] = 0.0, False
+    page = write_report([write_run(tmp_path / "run", metrics, [episode()])])
+    assert (charted(page), viewed(page)[0]["judged"]) == (["return"], False)
+    assert "success" not in words(page, "summary")
+
+
+def older_run(folder, played, **algorithm):
+    """A run as sayso 0.1.0 logged it: 2 environments take 2 steps in each of 4 updates."""
+    episodes = [
+        episode(*[step()] * length, update=update, seed=seed, success=reward > 0, **{"return": reward})
+        for update, seed, length, reward in played
+    ]
+    ended = [[each for each in episodes if each["update"] == update] for update in range(1, 5)]
+    metrics = [
+        {"update": update, "steps": 4 * update, "episodes": len(own)}
+        | {name: fmean(each[name] for each in own) for name in ("success", "return") if own}
+        for update, own in enumerate(ended, 1)
+    ]
+    return write_run(folder, metrics, episodes, env={"count": 2}, algorithm={"steps": 2, **algorithm})
+
+
+def test_an_older_log_counts_each_episode_in_the_update_that_began_it(tmp_path):
+    # Wins are quick and losses take 5 steps. The one that begins in update 4 is still open.
+    played = [(1, 10, 1, 1), (3, 11, 5, 0), (3, 12, 5, 0), (3, 13, 1, 1), (4, 15, 2, 1)]
+    run = older_run(tmp_path / "run", played)
+    found = curve([read_run(run)], "success", "update")
+    assert (found.x.tolist(), found.mean.tolist()) == ([1, 3], [pytest.approx(1 / 3), 1])
+    assert "estimated from the logged episodes" in words(write_report([run]), "curves")
+
+
+def test_an_older_log_shows_neither_the_expert_nor_a_constant_reward_as_success(tmp_path):
+    played = [(update, update, 2, 0.3) for update in range(1, 5) for _ in range(2)]
+    run = read_run(older_run(tmp_path / "run", played, clone_updates=1))
+    assert (curve([run], "return", "update").x.tolist(), curve([run], "success", "update")) == (
+        [2, 3, 4],
+        None,
+    )
+
+
+def test_only_a_named_file_replaces_one_that_sayso_did_not_write(tmp_path):
+    run = write_run(tmp_path / "run")
+    page = write_report([run])
+    assert write_report([run]) == page
+    page.write_text("<title>My notes</title>")
+    with pytest.raises(UsageError, match="not written by sayso"):
+        write_report([run])
+    assert page.read_text() == "<title>My notes</title>"
+    assert "sayso report" in write_report([run], page).read_text()
 
 
 def test_a_run_on_a_data_set_leads_with_its_loss(tmp_path):
@@ -86,6 +152,7 @@ def test_a_half_written_last_line_is_left_out(tmp_path, cut, kept):
     assert [each["seed"] for each in viewed(page)[0]["episodes"]] == list(range(kept))
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_episodes_are_sampled_into_a_small_page(tmp_path):
     run = write_run(tmp_path / "run")
     line = json.dumps(episode(step(), step(), seed="SEED")).replace('"SEED"', "%d") + "\n"
@@ -178,11 +245,11 @@ def test_an_experiment_is_what_training_calls_one_run_but_for_the_seed():
 )
 def test_a_damaged_file_is_named_and_the_old_report_stays(tmp_path, name, text, message):
     run = write_run(tmp_path / "run")
-    (run / "report.html").write_text("old")
+    (run / "report.html").write_text(OLD)
     (run / name).write_text(text)
     with pytest.raises(UsageError, match=message):
         write_report([run])
-    assert (run / "report.html").read_text() == "old"
+    assert (run / "report.html").read_text() == OLD
 
 
 def test_wrong_paths_are_refused(tmp_path):
@@ -203,7 +270,7 @@ def test_wrong_paths_are_refused(tmp_path):
 
 def test_a_full_disk_keeps_the_old_report(tmp_path, monkeypatch):
     run = write_run(tmp_path / "run")
-    (run / "report.html").write_text("old")
+    (run / "report.html").write_text(OLD)
 
     def write_a_part(path, text, encoding):
         path.write_bytes(text[:9].encode())
@@ -212,5 +279,5 @@ def test_a_full_disk_keeps_the_old_report(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "write_text", write_a_part)
     with pytest.raises(UsageError, match="No space left"):
         write_report([run])
-    assert (run / "report.html").read_text() == "old"
+    assert (run / "report.html").read_text() == OLD
     assert len(os.listdir(run)) == 4

@@ -8,6 +8,8 @@ from written_runs import ESCAPES, ESCAPES_SPELLED, MARKUP, episode, step, update
 
 from sayso.report import write_report
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def tab():
@@ -82,6 +84,12 @@ def test_it_opens_on_the_last_episode_and_steps_through_it(show, tmp_path):
     assert texts(page, ".candidate, #value, #picture") == ["", "left", "right", "–"]
     page.select_option("#filter", "true")
     assert texts(page, "#list button") == ["✓121.000"]
+
+
+def test_an_episode_without_a_defined_success_gets_no_verdict(show, tmp_path):
+    page = show(write_run(tmp_path / "run", [], [episode(has_success=False, **{"return": 0.4})]))
+    assert texts(page, "#list button, #verdict") == ["110.400", "return 0.400"]
+    assert page.is_hidden("#filter")
 
 
 def test_written_replies_and_a_history_that_grows(show, tmp_path):

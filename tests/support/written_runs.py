@@ -22,7 +22,7 @@ def episode(*steps, **changes):
 
 def updates(returns, steps=10, **more):
     return [
-        {"update": number, "steps": number * steps, "episodes": 1, "return": value, "success": None, **more}
+        {"update": number, "steps": number * steps, "policy_episodes": 1, "policy_return": value, **more}
         for number, value in enumerate(returns, 1)
     ]
 

@@ -41,6 +41,9 @@ class EnvBatch:
         """What each environment's `expert_action()` would do now."""
         return self._envs.expert(indices)
 
+    def has_expert(self) -> bool:
+        return any(self._envs.has_expert(self.indices[:1]).values())
+
     def snapshot(self, indices: Iterable[int]) -> dict[int, Any]:
         """Each environment's `snapshot()`, or None where it has no such method."""
         return self._envs.snapshot(indices)

@@ -23,7 +23,8 @@ class NamedDoor(TextEnv):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
         self._rooms_left = self._rooms
-        return self._enter_room()
+        observation, info = self._enter_room()
+        return observation, info | {"problem_id": seed}  # Rooms that look alike are separate draws.
 
     def step(self, action: str) -> Transition:
         if one_of("the action", action, self._offered) != self.expert_action():

@@ -49,6 +49,9 @@ class LocalEnvs:
     def expert(self, indices: Iterable[int]) -> dict[int, str]:
         return {index: self._expert_action(index) for index in indices}
 
+    def has_expert(self, indices: Iterable[int]) -> dict[int, bool]:
+        return {index: optional_method(self._envs[index], "expert_action") is not None for index in indices}
+
     def snapshot(self, indices: Iterable[int]) -> dict[int, Any]:
         methods = {index: optional_method(self._envs[index], "snapshot") for index in indices}
         with self._call("snapshot"):

@@ -47,6 +47,9 @@ class RemoteEnvs:
     def expert(self, indices: Iterable[int]) -> dict[int, str]:
         return self._ask("expert", dict.fromkeys(indices))
 
+    def has_expert(self, indices: Iterable[int]) -> dict[int, bool]:
+        return self._ask("has_expert", dict.fromkeys(indices))
+
     def snapshot(self, indices: Iterable[int]) -> dict[int, Any]:
         return self._ask("snapshot", dict.fromkeys(indices))
 

@@ -82,9 +82,11 @@ def _load(name: str) -> tuple[Any, Any]:
     from sayso.model.hub import reading
 
     with reading("classifier", name):
-        model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32)
+        model = AutoModelForSequenceClassification.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False
+        )
         # The end of a text is the reply, which is what is being judged.
-        tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="left")
+        tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="left", trust_remote_code=False)
     if tokenizer.pad_token is None:
         tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, tokenizer.eos_token_id
     # The policy has loaded by now, so this follows it.

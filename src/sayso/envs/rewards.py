@@ -30,7 +30,7 @@ class RewardFunction:
     def __init__(self, reward: Callable[..., Any] | str, columns: Sequence[str]) -> None:
         self._function = find_callable(reward, "reward") if isinstance(reward, str) else reward
         if not callable(self._function):
-            raise UsageError(f"reward must be a function or module:callable, not {show(reward)}.")
+            raise UsageError(f"reward must be a function or module:callable, not a {type(reward).__name__}.")
         self._name = _name_of(self._function)
         self._arguments = _match_arguments(self._function, [*columns, "prompts", "replies"])
 

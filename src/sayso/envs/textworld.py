@@ -21,6 +21,8 @@ _SEED_BLOCK = VALIDATION_SEEDS - EVALUATION_SEEDS
 class TextWorld(TextEnv):
     """A seed picks a game, which is generated on first use and kept on disk. Winning pays 1."""
 
+    output_kwargs = ("cache",)
+
     def __init__(
         self,
         rooms: int = 2,

@@ -12,11 +12,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
 from sayso.report.curves import Curve, curve
-from sayso.report.runs import OUTCOMES, Experiment
+from sayso.report.metrics import OUTCOMES
+from sayso.report.runs import Experiment
 
 # Middle tones, since one drawing serves a light page and a dark one.
 COLOURS = ("#3b76e0", "#e8833a", "#1fa187", "#c8569b", "#8a6fdf", "#b59b1c", "#4fb4dc", "#8b8f98")
-NOT_CHARTED = ("update", "steps", "eval_success", "eval_return")
+NOT_CHARTED = ("update", "steps", "episodes", "eval_success", "eval_return")
 LARGE, SMALL = (6.0, 3.1), (3.1, 1.75)  # inches
 
 _STYLE = {

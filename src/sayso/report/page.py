@@ -7,6 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from sayso.errors import UsageError
+from sayso.files import write_file
+from sayso.report.metrics import findings
 from sayso.report.runs import Run, differing, experiments, read_run
 from sayso.report.text import printable, shortened
 
@@ -24,20 +26,26 @@ def write_report(runs: Sequence[Path], output: Path | None = None) -> Path:
     """Write a page about one run, or one that compares several, and return its path.
 
     By default it is report.html in the run's folder, or comparison.html in the working directory.
+    A file there that sayso did not write is replaced only if `output` names it.
     """
     runs = [Path(runs)] if isinstance(runs, str | os.PathLike) else runs
     folders = list({os.path.realpath(run): Path(run) for run in runs}.values())
     if not folders:
         raise UsageError("a report needs a run folder")
-    output = Path(output or (folders[0] / "report.html" if len(folders) == 1 else "comparison.html"))
-    if output.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"a report's name must end in .html, and {output} does not")
+    path = Path(output or (folders[0] / "report.html" if len(folders) == 1 else "comparison.html"))
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"a report's name must end in .html, and {path} does not")
     try:
+        if not output and path.exists() and not _is_report(path):
+            raise UsageError(f"{path} was not written by sayso. Move it, or name the report's file with -o.")
         page = _render([read_run(folder) for folder in folders])
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
-    _replace(output, page)
-    return output
+    try:
+        write_file(path, page)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    return path
 
 
 def _render(runs: Sequence[Run]) -> str:
@@ -49,13 +57,14 @@ def _render(runs: Sequence[Run]) -> str:
     groups = experiments(runs)
     axis = "steps" if all(run.reached("steps") for run in runs if run.metrics) else "update"
     names = [run.name for run in runs]
-    if len(set(names)) < len(names):
-        names = [str(run.path) for run in runs]
+    if len(set(names)) < len(names):  # The folders above those that differ may name the user.
+        paths = [os.path.abspath(run.path) for run in runs]
+        names = [os.path.relpath(path, os.path.commonpath(paths)) for path in paths]
     room = ROOM_FOR_EPISODES // len(runs)
     samples = [sample.sample_episodes(run.path / "episodes.jsonl", room) for run in runs]
     viewed = [
-        {"name": printable(name), "note": each.note, "episodes": each.episodes}
-        for name, each in zip(names, samples, strict=True)
+        {"name": printable(name), "note": each.note, "judged": run.has_success, "episodes": each.episodes}
+        for name, run, each in zip(names, runs, samples, strict=True)
     ]
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(ASSETS), autoescape=True, undefined=jinja2.StrictUndefined
@@ -68,6 +77,10 @@ def _render(runs: Sequence[Run]) -> str:
             for index, group in enumerate(groups)
         ],
         charts=charts.draw_charts(groups, axis),
+        findings=[
+            (name, each) for name, run in zip(names, runs, strict=True) for each in findings(run.metrics)
+        ],
+        approximate=[name for name, run in zip(names, runs, strict=True) if run.approximate],
         averaged=any(len(run.metrics) > curves.MOST_POINTS for run in runs),
         differing=differing(runs),
         viewed=viewed,
@@ -105,15 +118,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def _replace(path: Path, page: str) -> None:
-    """A browser that reloads sees the old page or the new one, never a part."""
-    draft = path.with_name(f".report-{os.getpid()}.unfinished")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_text(page, encoding="utf-8")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+def _is_report(path: Path) -> bool:
+    """Whether sayso wrote this page. Its title has had the same ending in every version."""
+    with path.open("rb") as page:
+        return " · sayso</title>".encode() in page.read(4096)

@@ -6,13 +6,15 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from sayso.errors import UsageError
+from sayso.report.metrics import OUTCOMES, Metrics, watched
 from sayso.report.text import shortened
 
 FORMAT = 1
@@ -24,17 +26,15 @@ SAME_EXPERIMENT = (
 )
 MAIN_KEYS = ("model.name", "env.id", "algorithm.name")
 LABEL_KEYS = 4  # a label names every setting that differs, up to this many
-# Means over the episodes that ended in an update, which therefore weighs as much as it has episodes.
-OUTCOMES = ("success", "return")
-
-Metrics = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Run:
     path: Path
     settings: dict[str, str]  # by dotted key, as one would write them on the command line
-    metrics: list[Metrics]  # a line an update, with its finite numbers alone
+    metrics: list[Metrics]  # the `watched` line of each update
+    has_success: bool
+    approximate: bool  # some successes and returns come from a log without figures of the policy's own
 
     @property
     def name(self) -> str:
@@ -59,12 +59,73 @@ class Experiment:
 
 
 def mean_of(lines: Sequence[Metrics], name: str) -> float:
+    """A metric's mean over updates. For success and return, an update weighs as much as it has episodes."""
     weights = [(line.get("episodes") or 1.0) if name in OUTCOMES else 1.0 for line in lines]
     return fmean([line[name] for line in lines], weights)
 
 
 def read_run(path: Path) -> Run:
-    return Run(path, _read_settings(path), list(_read_metrics(path / "metrics.jsonl")))
+    settings, lines = _read_settings(path), read_metrics(path)
+    # Runs of sayso 0.1.0, and those with eval.curve=false, log only the episodes that ended in each update.
+    older = list(takewhile(lambda line: "policy_return" not in line, lines))
+    approximate = any("return" in line for line in older)
+    if approximate:
+        _estimate_outcomes(older, path / "episodes.jsonl", settings)
+    has_success = all(line.get("has_success", True) for line in lines)
+    metrics = [watched(line | {"has_success": has_success}) for line in lines]
+    return Run(path, settings, metrics, has_success, approximate)
+
+
+class _Played(NamedTuple):
+    update: int  # in which it ended
+    seed: int
+    length: int
+    outcome: tuple[float, float]  # success and return
+    demonstrated: bool
+
+
+def _estimate_outcomes(lines: list[Metrics], log: Path, settings: Mapping[str, str]) -> None:
+    """Give these lines the policy's success and return, as far as the episodes in `log` can tell them."""
+    episodes = [episode for episode in _read_played(log) if episode.update <= lines[-1]["update"]]
+    whole_log = len(episodes) == sum(line.get("episodes", 0) for line in lines)
+    # Success may only mean a return above 0. That says nothing where every return is above 0.
+    outcomes = {episode.outcome for episode in episodes}
+    if whole_log and all(success and reward > 0 for success, reward in outcomes) and outcomes - {(1, 1)}:
+        lines[0]["has_success"] = False
+    cloning = int(settings.get("algorithm.clone_updates", 0))
+    episodes = [episode for episode in episodes if episode.update > cloning]
+    if settings.get("policy.kind") == "language" and episodes and all(each.demonstrated for each in episodes):
+        return
+    count, steps = (int(settings.get(key, 0)) for key in ("env.count", "algorithm.steps"))
+    grouped = len({episode.seed for episode in episodes}) < len(episodes)
+    if grouped or not (whole_log and count and steps):  # Groups end in the update that begins them.
+        for line in lines[cloning:]:
+            line |= {f"policy_{name}": line.get(name) for name in (*OUTCOMES, "episodes")}
+        return
+    # Each environment takes `steps` steps an update, and its seeds lie `count` apart. That dates each start.
+    clocks, begun = [0] * count, defaultdict(list)
+    for episode in episodes:
+        begun[clocks[episode.seed % count] // steps].append(episode.outcome)
+        clocks[episode.seed % count] += episode.length
+    # An update counts once all the episodes that began in it have ended, the long ones too.
+    for update, line in enumerate(lines[cloning : cloning + min(clocks) // steps]):
+        if begun[update]:
+            success, reward = map(fmean, zip(*begun[update], strict=True))
+            line |= {
+                "policy_success": success,
+                "policy_return": reward,
+                "policy_episodes": len(begun[update]),
+            }
+
+
+def _read_played(log: Path) -> Iterator[_Played]:
+    for number, episode in _read_log(log):
+        try:
+            steps, outcome = episode["steps"], (float(episode["success"]), float(episode["return"]))
+            demonstrated = not (steps[0].get("probabilities") or steps[0].get("logprobs"))
+            yield _Played(int(episode["update"]), int(episode["seed"]), len(steps), outcome, demonstrated)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise UsageError(f"{log} is damaged: line {number} is not an episode") from error
 
 
 def experiments(runs: Sequence[Run]) -> list[Experiment]:
@@ -117,14 +178,26 @@ def parse_line(line: bytes, path: Path, number: int) -> dict[str, Any] | None:
     return None
 
 
-def _read_metrics(path: Path) -> Iterator[Metrics]:
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    for number, line in enumerate(lines, 1):
-        if line.strip() and (found := parse_line(line, path, number)):
-            numbers = {name: value for name, value in found.items() if isinstance(value, int | float)}
-            if "update" not in numbers:
-                raise UsageError(f'{path} is damaged: line {number} has no "update"')
-            yield numbers
+def _read_log(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each whole line of a log, with its number."""
+    if not path.exists():
+        return
+    with path.open("rb") as log:
+        for number, line in enumerate(log, 1):
+            if line.strip() and (found := parse_line(line, path, number)):
+                yield number, found
+            if not line.endswith(b"\n"):  # A running trainer may add its rest, which is no line of its own.
+                return
+
+
+def read_metrics(folder: Path) -> list[Metrics]:
+    """The lines of a run's metrics.jsonl, with their finite numbers alone."""
+    path, lines = folder / "metrics.jsonl", []
+    for number, found in _read_log(path):
+        lines.append({name: value for name, value in found.items() if isinstance(value, int | float)})
+        if "update" not in lines[-1]:
+            raise UsageError(f'{path} is damaged: line {number} has no "update"')
+    return lines
 
 
 def _read_settings(folder: Path) -> dict[str, str]:

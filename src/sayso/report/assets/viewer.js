@@ -11,7 +11,15 @@ let timer = null;
 
 const figure = (number) => (typeof number === "number" ? number.toFixed(3).replace("-", "−") : "–");
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
-const tone = (each) => (each.success ? "good" : "bad");
+const shownRun = () => runs[byId("run").selectedIndex];
+
+// An episode's verdict, by its success. A return above 0 is no success unless the run defines it so.
+const VERDICTS = {
+  true: { tone: "good", mark: "✓", word: "success, " },
+  false: { tone: "bad", mark: "✕", word: "failure, " },
+  null: { tone: "", mark: "", word: "" },
+};
+const success = (each) => (shownRun().judged && each.has_success !== false ? Boolean(each.success) : null);
 
 function put(id, ...children) {
   byId(id).replaceChildren();
@@ -19,22 +27,23 @@ function put(id, ...children) {
 }
 
 function openRun() {
-  const run = runs[byId("run").selectedIndex];
+  const run = shownRun();
   put("sampled", run.note);
   byId("viewer").hidden = run.episodes.length === 0;
-  const kinds = new Set(run.episodes.map((each) => String(each.success)));
+  const kinds = new Set(run.episodes.map((each) => String(success(each))));
+  byId("filter").hidden = !kinds.has("true") && !kinds.has("false");
   for (const option of byId("filter").options) option.disabled = option.index > 0 && !kinds.has(option.value);
   if (byId("filter").selectedOptions[0].disabled) byId("filter").value = "all";
   const wanted = byId("filter").value;
-  listed = run.episodes.filter((each) => wanted === "all" || String(each.success) === wanted).reverse();
+  listed = run.episodes.filter((each) => wanted === "all" || String(success(each)) === wanted).reverse();
   put("list", listed.map(listRow));
   openEpisode(0);
 }
 
 function listRow(each, place) {
   const cells = [each.update, each.length, figure(each.return)].map((text) => html("span", {}, text));
-  const mark = html("span", { class: tone(each) }, each.success ? "✓" : "✕");
-  const row = html("button", {}, mark, cells);
+  const { tone, mark } = VERDICTS[success(each)];
+  const row = html("button", {}, html("span", { class: tone }, mark), cells);
   row.onclick = () => openEpisode(place);
   return row;
 }
@@ -46,8 +55,9 @@ function openEpisode(place) {
   const rows = [...byId("list").children];
   rows.forEach((row, index) => filled(row, { "aria-current": index === place, tabindex: index === place ? 0 : -1 }, []));
   reveal(rows[place]);
-  byId("verdict").className = tone(episode);
-  put("verdict", `${episode.success ? "success" : "failure"}, return ${figure(episode.return)}`);
+  const { tone, word } = VERDICTS[success(episode)];
+  byId("verdict").className = tone;
+  put("verdict", `${word}return ${figure(episode.return)}`);
   const about = [`Episode ${episode.number.toLocaleString("en")}`, `update ${episode.update}`, `seed ${episode.seed}`];
   if (episode.stop === "time_limit") about.push("cut at the time limit");
   if (episode.steps.length < episode.length) {
