@@ -26,7 +26,7 @@ def top_k_top_p_filtering(
 
 
 def _restore_all_scores(pipeline: Any) -> None:
-    """A classifier now ignores `return_all_scores`, and scripts index its scores by label."""
+    """Make a classifier honour `return_all_scores` again: every label's score, in the order of the ids."""
     sanitize, postprocess = pipeline._sanitize_parameters, pipeline.postprocess
 
     @wraps(sanitize)
@@ -50,7 +50,7 @@ def _restore_all_scores(pipeline: Any) -> None:
 
 
 def restore_removed_apis() -> None:
-    """Put them back, in this process only. It is for launchers: a library must not do this to its user."""
+    """Patch the removed names back into transformers and peft. Only launched scripts get this."""
     import peft
     from transformers import TextClassificationPipeline
 

@@ -127,6 +127,7 @@ def four(t5_folder):
     return seen
 
 
+@pytest.mark.slow
 def test_four_processes_score_two_contexts(four, t5_folder):
     expected = true_scores(*load(t5_folder))
     oracle.assert_same_scores([result["__score"] for result in four["two"]], expected[:2])
@@ -135,6 +136,7 @@ def test_four_processes_score_two_contexts(four, t5_folder):
     assert [result["rank"].item() for result in four["five"]] == [1, 1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_four_processes_update_on_two_contexts_and_on_uneven_shares_as_one_would(four, t5_folder):
     batches = [[0, 1], [0, 1, 2, 3, 4], [0, 1, 2, 3, 4]]
     for done, name in enumerate(("spare", "uneven", "local"), 1):
@@ -143,16 +145,19 @@ def test_four_processes_update_on_two_contexts_and_on_uneven_shares_as_one_would
     assert [result["ids"] for result in four["uneven"]] == [[0, 1], [2], [3], [4]]
 
 
+@pytest.mark.slow
 def test_copies_start_equal_and_sample_apart(four):
     assert len({result["value"].item() for result in four["values"]}) == 1
     assert len({tuple(samples[0]["tokens"].tolist()) for samples in four["samples"]}) == 4
 
 
+@pytest.mark.slow
 def test_empty_calls_and_commands(four):
     assert four["empty"] == [[], [], []]
     assert [result["contexts"] for result in four["command"]] == [[None]] * 4
 
 
+@pytest.mark.slow
 def test_an_error_reaches_the_caller_as_itself_and_the_run_goes_on(four, t5_folder):
     assert type(four["head"]) is ZeroDivisionError
     assert "in forward" in four["head"].__notes__[0]
@@ -172,6 +177,7 @@ def test_an_error_reaches_the_caller_as_itself_and_the_run_goes_on(four, t5_fold
 @pytest.mark.parametrize(
     ("act", "message"), [("die", "rank 2 has ended"), ("stall", "rank 2 gave no answer")]
 )
+@pytest.mark.slow
 def test_a_dead_or_stalled_process_is_named(gpt2_folder, act, message):
     def script():
         caller = Caller(config_v2(gpt2_folder, llm=2, more={"gloo_timeout": 4}), None, {"rank": Rank()})
@@ -183,6 +189,7 @@ def test_a_dead_or_stalled_process_is_named(gpt2_folder, act, message):
 
 
 @pytest.mark.parametrize(("rl", "llm", "batches"), [(2, 3, [[0, 1, 2, 3]]), (3, 2, [[0, 1, 4], [2, 3]])])
+@pytest.mark.slow
 def test_several_rl_processes(gpt2_folder, rl, llm, batches):
     def script():
         caller = Caller(config_v2(gpt2_folder, llm, rl), Learner(), {"rank": Rank()})
@@ -233,6 +240,7 @@ class Echo(BaseUpdater):
         return _current_batch_ids, self.current_process_config, kwargs
 
 
+@pytest.mark.slow
 def test_v3_named_models(shared_data, gpt2_folder, t5_folder):
     config = OmegaConf.load(shared_data("lamorel_configs/v03_named_models.yaml")).lamorel_args
     config.llm_configs.main_llm.model_path, config.llm_configs.judge_llm.model_path = gpt2_folder, t5_folder

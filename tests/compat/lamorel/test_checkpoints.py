@@ -10,7 +10,7 @@ from lamorel_runs import Value, wrap
 
 from sayso import UsageError
 from sayso.compat.lamorel import load_checkpoint
-from sayso.compat.lamorel.copies import Synchronised
+from sayso.compat.lamorel.data_parallel import Synchronised
 from sayso.distributed.group import Group
 from sayso.model import load
 

@@ -6,8 +6,6 @@ import torch
 from lamorel_runs import CONTEXTS, ids, wrap
 from transformers import GenerationConfig
 
-from sayso.compat.lamorel.generation import generate
-
 TOK = tiny.tokenizer()
 kinds = pytest.mark.parametrize("build", [tiny.gpt2, tiny.t5])
 
@@ -24,7 +22,7 @@ def plain(model, context, **options):
 @pytest.mark.parametrize("options", [{"max_new_tokens": 4}, {"max_length": 20, "repetition_penalty": 9.0}])
 def test_greedy_text_is_that_of_each_context_alone(build, options):
     model = build(TOK)
-    results = generate(wrap(model, TOK), CONTEXTS, False, None, options)
+    results = wrap(model, TOK).generate(CONTEXTS, False, **options)
     for context, (result,) in zip(CONTEXTS, results, strict=True):
         tokens = plain(model, context, **options)[1][0]
         assert result.keys() == {"text", "tokens", "tokens_probability", "text_probability"}
@@ -40,9 +38,7 @@ def test_greedy_text_is_that_of_each_context_alone(build, options):
 def test_samples_stop_at_the_end_token_and_have_the_sampled_distribution(build):
     model, ends = build(TOK), list(range(0, len(TOK), 3))
     options = {"do_sample": True, "temperature": 2.0, "top_k": 20, "eos_token_id": ends}
-    results = generate(
-        wrap(model, TOK), CONTEXTS, True, None, {**options, "max_new_tokens": 6, "num_return_sequences": 4}
-    )
+    results = wrap(model, TOK).generate(CONTEXTS, True, **options, max_new_tokens=6, num_return_sequences=4)
     assert len({len(sample["tokens"]) for samples in results for sample in samples}) > 1
     for context, samples in zip(CONTEXTS, results, strict=True):
         assert len(samples) == 4
@@ -60,7 +56,7 @@ def test_a_generation_config_keeps_the_models_end_tokens():
     model = tiny.gpt2(TOK)
     ends = model.generation_config.eos_token_id = list(range(1, len(TOK), 2))
     config = GenerationConfig(do_sample=True, max_new_tokens=20, num_return_sequences=8)
-    (samples,) = generate(wrap(model, TOK), ["go"], True, None, {"generation_config": config})
+    (samples,) = wrap(model, TOK).generate(["go"], True, generation_config=config)
     assert len({len(sample["tokens"]) for sample in samples}) > 1
     assert all(sample["tokens"][-1] in ends and np.isfinite(sample["text_logprob"]) for sample in samples)
 
@@ -69,16 +65,14 @@ def test_an_option_of_none_switches_the_models_end_token_off():
     model = tiny.gpt2(TOK)
     model.generation_config.eos_token_id = list(range(len(TOK)))
     options = {"max_new_tokens": 4, "eos_token_id": None}
-    ((written,),) = generate(wrap(model, TOK), ["go"], True, None, options)
+    ((written,),) = wrap(model, TOK).generate(["go"], True, **options)
     assert written["tokens"].tolist() == plain(model, "go", **options)[1][0].tolist()
 
 
 @kinds
 def test_beams(build):
     model, options = build(TOK), {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 3}
-    for context, beams in zip(
-        CONTEXTS, generate(wrap(model, TOK), CONTEXTS, True, None, options), strict=True
-    ):
+    for context, beams in zip(CONTEXTS, wrap(model, TOK).generate(CONTEXTS, True, **options), strict=True):
         out, sequences = plain(model, context, output_scores=True, **options)
         np.testing.assert_allclose([beam["beam_score"] for beam in beams], out.sequences_scores, atol=1e-4)
         for beam, sequence in zip(beams, sequences.tolist(), strict=True):
@@ -99,8 +93,8 @@ def test_a_stopping_rule_leaves_no_padding_and_unknown_options_are_named():
         "num_return_sequences": 6,
         "stopping_criteria": [at_even],
     }
-    (samples,) = generate(wrapper, ["go"], True, None, options)
+    (samples,) = wrapper.generate(["go"], True, **options)
     assert [int((sample["tokens"] % 2 == 0).sum()) for sample in samples] == [1] * 6
     assert all(sample["tokens"][-1] % 2 == 0 for sample in samples)
     with pytest.raises(ValueError, match="max_tokens"):
-        generate(wrapper, ["go"], True, None, {"max_tokens": 3})
+        wrapper.generate(["go"], True, max_tokens=3)

@@ -21,7 +21,7 @@ def column(results, key="__score"):
     return [result[key] for result in results]
 
 
-def watch(build, pre_encoded, v3=False, **options):
+def seen_by_a_head(build, pre_encoded, v3=False, **options):
     spy = Spy()
     wrapper = wrap(build(TOK), TOK, v3, {"spy": spy}, pre_encode_inputs=pre_encoded, minibatch_size=5)
     wrapper(["spy"], contexts=CONTEXTS, candidates=CANDIDATES, **options)
@@ -70,7 +70,7 @@ def test_other_families_give_heads_exact_logits(family, pre_encoded):
 @encodings
 @pytest.mark.parametrize(("v3", "pad"), [(False, 0), (True, TOK.pad_token_id)])
 def test_causal_rows(pre_encoded, v3, pad):
-    seen = watch(tiny.gpt2, pre_encoded, v3, tag="x", **({"pad_contexts": True} if v3 else {}))
+    seen = seen_by_a_head(tiny.gpt2, pre_encoded, v3, tag="x", **({"pad_contexts": True} if v3 else {}))
     width = max(len(ids(TOK, context)) for context in CONTEXTS)
     assert len(seen) == 2
     for start, (outputs, minibatch, contexts, kwargs) in zip((0, 5), seen, strict=True):
@@ -96,7 +96,7 @@ def test_causal_rows(pre_encoded, v3, pad):
 
 @encodings
 def test_seq2seq_rows(pre_encoded):
-    outputs, minibatch, contexts, _ = watch(tiny.t5, pre_encoded)[0]
+    outputs, minibatch, contexts, _ = seen_by_a_head(tiny.t5, pre_encoded)[0]
     rows = [(ids(TOK, CONTEXTS[index]), ids(TOK, text)) for index, text in ROWS[:5]]
     width, longest = (max(len(row[side]) for row in rows) for side in (0, 1))
     padded = [a + [0] * (width - len(a)) for a, _ in rows]
@@ -120,7 +120,7 @@ def test_a_pre_encoded_context_is_computed_once_even_across_minibatches(build):
 
     def cost(keys, pre_encoded):
         wrapper = wrap(model, TOK, heads={"spy": Spy()}, pre_encode_inputs=pre_encoded, minibatch_size=2)
-        assert wrapper.policy.layout != "rows"
+        assert wrapper.lm.layout != "rows"
         return tokens_fed(model, lambda: wrapper(keys, contexts=contexts, candidates=candidates))
 
     assert cost(["__score"], False) <= 2 * 40 + 18
@@ -155,20 +155,20 @@ def test_v3_gives_probabilities_and_takes_its_options(build):
 
 def test_v3_padding_options():
     lengths = [len(ids(TOK, CONTEXTS[index])) - 1 for index, _ in ROWS[:5]]
-    _, minibatch, contexts, _ = watch(tiny.gpt2, False, v3=True)[0]
+    _, minibatch, contexts, _ = seen_by_a_head(tiny.gpt2, False, v3=True)[0]
     assert [len(context["input_ids"]) for context in contexts] == lengths
     assert minibatch["attention_mask"][:, 0].all()
-    _, minibatch, contexts, _ = watch(tiny.gpt2, False, True, forced_context_len=30, forced_sequence_len=50)[
-        0
-    ]
+    _, minibatch, contexts, _ = seen_by_a_head(
+        tiny.gpt2, False, True, forced_context_len=30, forced_sequence_len=50
+    )[0]
     assert (minibatch["input_ids"].shape[1], {len(context["input_ids"]) for context in contexts}) == (
         50,
         {29},
     )
-    assert watch(tiny.t5, True, True, forced_context_len=30)[0][1]["attention_mask"].shape[1] == 30
+    assert seen_by_a_head(tiny.t5, True, True, forced_context_len=30)[0][1]["attention_mask"].shape[1] == 30
     for name in ("forced_context_len", "forced_sequence_len"):
         with pytest.raises(UsageError, match=f"{name} is 2"):
-            watch(tiny.gpt2, False, True, **{name: 2})
+            seen_by_a_head(tiny.gpt2, False, True, **{name: 2})
 
 
 def test_v3_pad_token_id_counts_only_without_a_pad_token():

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -58,6 +59,7 @@ def saved_config(folder, lamorel_args, **script_args):
     return ["--config-path", folder, "--config-name=run.yaml"]
 
 
+@pytest.mark.slow
 def test_a_lora_ppo_script_that_never_closes_ends_with_status_0(launch, tmp_path, t5_folder):
     (tmp_path / "model").symlink_to(t5_folder)
     overrides = [
@@ -103,11 +105,12 @@ def test_a_glam_script_on_two_launchers(launch, tmp_path, shared_data, t5_folder
     assert (seen["summary"], seen["path"]) == ([2, 1, 1, 3], str(SCRIPTS))
 
 
+@pytest.mark.slow
 def test_a_workers_error_reaches_the_user_as_that_error_with_a_launcher_for_each_process(
     launch, tmp_path, gpt2_folder
 ):
-    rendezvous = {"main_process_ip": "127.0.0.1", "main_process_port": free_port(), "experiment_id": 1}
-    setup = {"llm_processes": {"main": {"n_processes": 1}}, "multinode": True, "multinode_args": rendezvous}
+    address = {"main_process_ip": "127.0.0.1", "main_process_port": free_port(), "experiment_id": 1}
+    setup = {"llm_processes": {"main": {"n_processes": 1}}, "multinode": True, "multinode_args": address}
     settings = {"distributed_setup_args": setup, "llm_configs": {"main": {"model_path": gpt2_folder}}}
     arguments = [*saved_config(tmp_path, settings, path=f"{SCRIPTS}/failing_head.py"), "hydra.run.dir=."]
     ends = [finish(process) for process in [launch(*arguments), launch(*arguments)]]
@@ -124,7 +127,7 @@ def test_a_workers_error_reaches_the_user_as_that_error_with_a_launcher_for_each
 def refusal(tmp_path, monkeypatch, capsys):
     """Runs the launcher in this process, and gives its status and message."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # the launcher sets variables
 
     def run(*arguments):
         quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none"]
@@ -136,6 +139,7 @@ def refusal(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_a_lone_launcher_says_whom_it_awaits_and_how_to_run_alone(refusal, tmp_path, caplog):
     more = {"gloo_timeout": 1, "accelerate_args": {"num_machines": 2, "main_process_port": free_port()}}
     status, message = refusal(*saved_config(tmp_path, config_v2("none", more=more), path=__file__))

@@ -17,13 +17,12 @@ from omegaconf import OmegaConf
 from lamorel import BaseModelInitializer, BaseUpdater, Caller
 from sayso import UsageError
 from sayso.compat.lamorel import building
-from sayso.compat.lamorel.generation import generate
 from sayso.compat.lamorel.gpus import assign_gpus
-from sayso.compat.lamorel.links import Groups
-from sayso.compat.lamorel.machines import part_v2, part_v3
+from sayso.compat.lamorel.launcher import plan_v2, plan_v3
 from sayso.compat.lamorel.plugins import Plugins
+from sayso.compat.lamorel.rpc import Groups
 from sayso.compat.lamorel.server import Server
-from sayso.compat.lamorel.settings import Housekeeping, read_settings
+from sayso.compat.lamorel.settings import GpuCleanup, read_settings
 from sayso.distributed.group import Group
 
 
@@ -42,12 +41,13 @@ def config_v3(path="none", devices=("cpu",), setup=None, **entry):
 def test_users_configs_are_accepted(shared_data, name, ranks):
     folder = shared_data("lamorel_configs")
     settings = read_settings(OmegaConf.load(folder / f"{name}.yaml").lamorel_args)
-    part = part_v3(settings, ExitStack()) if "v03" in name else part_v2(settings, folder)
-    assert part.ranks == range(ranks)
-    assert (part.rendezvous and part.rendezvous.port) == (12345 if name == "glam_style" else None)
+    plan = plan_v3(settings, ExitStack()) if "v03" in name else plan_v2(settings, folder)
+    assert plan.ranks == range(ranks)
+    assert (plan.rendezvous and plan.rendezvous.port) == (12345 if name == "glam_style" else None)
 
 
 @pytest.mark.parametrize(("name", "count"), [("v02_local_cpu", 2), ("v02_two_llms_model_parallel", 3)])
+@pytest.mark.slow
 def test_users_configs_run(shared_data, t5_folder, name, count):
     config = OmegaConf.load(shared_data(f"lamorel_configs/{name}.yaml")).lamorel_args
     config.llm_args.model_path, config.llm_args.parallelism.use_gpu = t5_folder, False
@@ -91,7 +91,8 @@ def test_what_is_not_supported_is_refused_by_name(config, message):
         read_settings(config)
 
 
-def test_accelerates_flags_reach_the_processes(tmp_path):
+def test_accelerates_flags_reach_the_processes(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     flags = {
         "mixed_precision": "bf16",
         "gpu_ids": [2, 3],
@@ -99,15 +100,15 @@ def test_accelerates_flags_reach_the_processes(tmp_path):
         "num_processes": "???",
     }
     flags |= {"num_machines": 2, "machine_rank": 1, "main_process_ip": "localhost", "main_process_port": 2000}
-    part = part_v2(
+    plan = plan_v2(
         read_settings(config_v2("m", llm=4, more={"accelerate_args": flags, "log_level": "INFO"})), tmp_path
     )
-    assert part.variables == {
+    assert plan.variables == {
         "ACCELERATE_MIXED_PRECISION": "bf16",
         "CUDA_VISIBLE_DEVICES": "2,3",
         "OMP_NUM_THREADS": "3",
     }
-    assert (part.ranks, part.rendezvous.host, part.rendezvous.port, part.rendezvous.size) == (
+    assert (plan.ranks, plan.rendezvous.host, plan.rendezvous.port, plan.rendezvous.size) == (
         range(3, 5),
         "localhost",
         2000,
@@ -144,10 +145,11 @@ def test_gpus_are_divided_among_the_processes_of_a_machine(two_gpus, monkeypatch
     listed = read_settings(config_v3(devices=[[1], "cpu", [0, 1]]))
     assert assign_gpus(listed, range(4)) == {1: [1], 2: [], 3: [0, 1]}
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert assign_gpus(listed, [1], top_k_top_p=True) == {1: [0]}
+    assert assign_gpus(listed, [1], chosen_by_script=True) == {1: [0]}
 
 
 @pytest.mark.parametrize(("llm", "expected"), [(2, [[0], [1]]), (1, [[0, 1]])])
+@pytest.mark.slow
 def test_each_process_gets_its_own_gpus_in_a_form_that_accelerate_accepts(
     two_gpus, gpt2_folder, llm, expected
 ):
@@ -178,13 +180,13 @@ def test_each_process_gets_its_own_gpus_in_a_form_that_accelerate_accepts(
     assert in_processes(script, 1 + llm)[1:] == expected
 
 
-def test_housekeeping_covers_the_models_gpus(monkeypatch):
+def test_cleanup_covers_the_models_gpus(monkeypatch):
     done = []
     monkeypatch.setattr(torch.cuda, "synchronize", done.append)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: done.append("emptied"))
     wrapper = type("OnGpus", (), {"gpus": [2, 3]})
     for chosen in ({}, {"synchronize_gpus_after_scoring": True}, {"empty_cuda_cache_after_scoring": True}):
-        Server(wrapper, None, None, [], Housekeeping(**chosen))._attempt(list)
+        Server(wrapper, None, None, [], GpuCleanup(**chosen))._attempt(list)
     assert done == [2, 3, "emptied"]
 
 
@@ -218,9 +220,9 @@ def lora(**options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"target_modules": ["q", "SelfAtention.v"]}, "target_modules has 'SelfAtention.v'"),
-        ({"target_modules": ["q", "lm_haed"]}, "has 'lm_haed'.*Did you mean 'lm_head'"),
-        ({"modules_to_save": ["final_layer_nrom"]}, "modules_to_save has 'final_layer_nrom'"),
+        ({"target_modules": ["q", "SelfAtention.v"]}, "target 'SelfAtention.v'"),
+        ({"target_modules": ["q", "lm_haed"]}, "target 'lm_haed'.*Did you mean 'lm_head'"),
+        ({"modules_to_save": ["final_layer_nrom"]}, "target 'final_layer_nrom'"),
     ],
 )
 def test_a_lora_target_that_matches_nothing_is_refused_where_the_script_trains(
@@ -251,7 +253,7 @@ def test_an_adapter_loaded_for_inference_scores_but_refuses_to_train(build, t5_f
         wrapper = build(config_v2(t5_folder), BaseUpdater(), adapt)
         return wrapper(["__score", "spy"], ["go"], [[" up"]], require_grad=require_grad)[0]["__score"]
 
-    with pytest.raises(UsageError, match="'default' was loaded for inference.*is_trainable=True"):
+    with pytest.raises(UsageError, match=r"'default' was loaded for inference.*is_trainable=True"):
         call(True)
     trainable = call(True, is_trainable=True)
     assert trainable.requires_grad
@@ -265,13 +267,14 @@ def test_an_adapter_loaded_for_inference_scores_but_refuses_to_train(build, t5_f
         ("google/flan-t5-small", {" Paris": -6.102}),
     ],
 )
+@pytest.mark.slow
 def test_real_models_give_the_known_scores_beside_a_longer_context(build, name, expected):
     wrapper = build(config_v2(name, pre_encode_inputs=True))
     contexts = ["The capital of France is", "This context is a good deal longer than the other one is"]
     for keys in (["__score"], ["__score", "spy"]):
         scores = wrapper(keys, contexts, [list(expected), [" no"]])[0]["__score"]
         assert scores.tolist() == pytest.approx(list(expected.values()), abs=1e-3)
-    ((written,),) = generate(wrapper, contexts[:1], True, None, {"max_new_tokens": 10})
+    ((written,),) = wrapper.generate(contexts[:1], True, max_new_tokens=10)
     (scored,) = wrapper(["__score"], contexts[:1], [[written["tokens"].tolist()]])
     assert written["text_logprob"] == pytest.approx(scored["__score"].item(), abs=2e-4)
 
@@ -378,10 +381,10 @@ def test_an_adapter_is_no_model_path(build, tmp_path):
         build(config_v2(str(tmp_path)))
 
 
-def test_a_missing_meeting_address_fails_only_with_multinode():
+def test_a_missing_main_address_fails_only_with_multinode():
     unset = {
         "multinode_args": dict.fromkeys(["main_process_ip", "main_process_port", "experiment_id"], "???")
     }
-    assert part_v3(read_settings(config_v3(setup=unset)), ExitStack()).ranks == range(2)
+    assert plan_v3(read_settings(config_v3(setup=unset)), ExitStack()).ranks == range(2)
     with pytest.raises(UsageError, match="needs main_process_ip and main_process_port"):
-        part_v3(read_settings(config_v3(setup=unset | {"multinode": True})), ExitStack())
+        plan_v3(read_settings(config_v3(setup=unset | {"multinode": True})), ExitStack())

@@ -8,7 +8,7 @@ import pytest
 from sayso import UsageError
 from sayso.compat.launch.files import LaunchSettings, launch_settings, read_launch_file
 from sayso.compat.launch.script import launch_script
-from sayso.distributed import launch
+from sayso.distributed.launch import Rendezvous
 
 ZERO3 = {"shard": True, "precision": "bfloat16", "accumulation": 1, "clip": 1.0, "save_16bit": True}
 SAMPLES = {
@@ -121,7 +121,10 @@ def test_a_process_that_was_not_launched_has_the_defaults():
 
 def test_gpus_machines_and_the_library_reach_the_launcher(write, monkeypatch):
     calls = []
-    monkeypatch.setattr(launch, "run_script", lambda arguments, **options: calls.append((arguments, options)))
+    monkeypatch.setattr(
+        "sayso.compat.launch.script.run_script",
+        lambda arguments, **options: calls.append((arguments, options)),
+    )
     monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
     script = write("", "script.py")
     file = write(
@@ -130,8 +133,8 @@ def test_gpus_machines_and_the_library_reach_the_launcher(write, monkeypatch):
     )
     assert launch_script(script, ["--x"], config_file=file, run_as="trl") == 0
     ((arguments, options),) = calls
-    assert arguments == ["-m", "sayso.compat.launch.run", "trl", "script.py", "--x"]
-    assert options["rendezvous"] == launch.Rendezvous("127.0.0.1", 1234, size=4, first_rank=2)
+    assert arguments == ["-m", "sayso.compat.launch.script", "trl", "script.py", "--x"]
+    assert options["rendezvous"] == Rendezvous("127.0.0.1", 1234, size=4, first_rank=2)
     assert [own["CUDA_VISIBLE_DEVICES"] for own in options["variables"]] == ["4,5", "4,5"]
     with pytest.raises(UsageError, match="3 workers on this machine need a GPU each, but it has 2"):
         launch_script(script, config_file=file, workers=6)
@@ -141,6 +144,7 @@ def test_gpus_machines_and_the_library_reach_the_launcher(write, monkeypatch):
         launch_script("absent.py")
 
 
+@pytest.mark.slow
 def test_the_exit_status_is_the_scripts(write, capfd):
     script = write("import os, sys\nsys.exit(7 * int(os.environ['RANK']))", "script.py")
     assert launch_script(script, workers=2) == 7
@@ -153,12 +157,13 @@ from sayso.compat.launch.files import launch_settings
 from sayso.distributed.group import join
 
 accelerator = accelerate.Accelerator()
-with join(60) as team:
-    seen = team.gather((accelerator.process_index, accelerator.num_processes, launch_settings().shard))
+with join(60) as group:
+    seen = group.gather((accelerator.process_index, accelerator.num_processes, launch_settings().shard))
     accelerator.print(seen)
 """
 
 
+@pytest.mark.slow
 def test_two_launchers_run_a_deepspeed_file_for_a_script_with_its_own_accelerator(write, capfd):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -2,8 +2,8 @@
 
 from sayso.compat.lamorel.caller import Caller
 from sayso.compat.lamorel.checkpoints import load_checkpoint
-from sayso.compat.lamorel.links import lamorel_init
 from sayso.compat.lamorel.plugins import BaseModelInitializer, BaseModuleFunction, BaseUpdater, lamorel_logger
+from sayso.compat.lamorel.rpc import lamorel_init
 
 __all__ = [
     "BaseModelInitializer",

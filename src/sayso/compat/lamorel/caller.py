@@ -1,4 +1,4 @@
-"""The object through which a script uses its models."""
+"""`Caller`, through which a script scores, generates and updates."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -8,13 +8,14 @@ import torch.distributed as dist
 
 from sayso.compat.classic.checks import refuse_unknown
 from sayso.compat.lamorel.calls import read_candidates, read_contexts, read_options
-from sayso.compat.lamorel.links import Raised, Request, form_groups, pack, receive, send
+from sayso.compat.lamorel.data_parallel import divide, join_rows, servers_of, shares
 from sayso.compat.lamorel.plugins import SCORE, Plugins, lamorel_logger
+from sayso.compat.lamorel.rpc import Request, form_groups, pack, receive, send
 from sayso.compat.lamorel.settings import TIMEOUT, UNNAMED, Settings, SettingsV3, model_ranks, read_settings
-from sayso.compat.lamorel.shares import divide, join_rows, servers_of, shares
+from sayso.distributed.failure import Failure, root_cause
 from sayso.errors import UsageError
 
-built: list["Caller"] = []  # at most one; the launcher closes it if the script does not
+callers: list["Caller"] = []  # at most one; the launcher closes it if the script does not
 
 
 class Caller:
@@ -33,7 +34,7 @@ class Caller:
         settings = read_settings(config)
         settings.apply_log_level()
         self._plugins = _by_model(settings, custom_updater, custom_module_functions, custom_model_initializer)
-        if built:
+        if callers:
             raise UsageError("A run has one Caller, since its LLM processes stay inside the first.")
         groups = form_groups(settings)
         if groups.model is not None:
@@ -50,7 +51,7 @@ class Caller:
         }
         for rank in chain(*self._servers.values()):
             receive(rank, max(self._timeout, TIMEOUT))  # it may have to download its model first
-        built.append(self)
+        callers.append(self)
 
     def score(
         self, contexts: Any, candidates: Any = None, additional_module_function_keys: Any = (), **kwargs: Any
@@ -89,16 +90,18 @@ class Caller:
     def generate(self, contexts: Any, return_logprobs: bool = False, **kwargs: Any) -> list[list[dict]]:
         """For each context, a dict for each sequence. `kwargs` go to transformers' generate."""
         name = self._model(kwargs)
-        adapter = kwargs.pop("peft_adapter", None) if self._v3 else None
         contexts = read_contexts(contexts)
-        common = {"return_logprobs": return_logprobs, "adapter": adapter, "options": kwargs}
         jobs = [
-            {"contexts": contexts[own.start : own.stop], **common} for own in self._shares(name, contexts)
+            {**kwargs, "contexts": contexts[own.start : own.stop], "return_logprobs": return_logprobs}
+            for own in self._shares(name, contexts)
         ]
         return [result for results in self._ask(name, "generate", jobs) for result in results]
 
     def update(self, contexts: Any, candidates: Any = None, **kwargs: Any) -> list[Any]:
-        """Each LLM process's result of `perform_update`. Scripts pass anything, so nothing is checked."""
+        """Run `perform_update` in each LLM process, on its share, and return their results.
+
+        The arguments are not checked, since scripts also send commands such as "save" this way.
+        """
         name = self._model(kwargs)
         if self._plugins[name].updater is None:
             lamorel_logger.warning("update() does nothing, since the Caller was given no updater.")
@@ -113,7 +116,7 @@ class Caller:
         return results if len(contexts) else []
 
     def close(self, llm_to_call: str | None = None) -> None:
-        """Stops the processes of one model, or of all."""
+        """Stop the processes of one model, or of all."""
         if llm_to_call is not None:
             refuse_unknown([llm_to_call], self._plugins, "llm_to_call")
         for name in list(self._servers) if llm_to_call is None else [llm_to_call]:
@@ -125,7 +128,7 @@ class Caller:
         return self._rl_group
 
     def _model(self, kwargs: dict[str, Any]) -> str:
-        """The name of the model that a call is for. It is taken out of `kwargs`."""
+        """Take the name of the model that a call is for out of `kwargs`, and check it."""
         name = kwargs.pop("llm_to_call", None) if self._v3 else None
         if name is None and len(self._plugins) > 1:
             raise UsageError(f"There are several models, so pass llm_to_call: one of {list(self._plugins)}.")
@@ -141,26 +144,28 @@ class Caller:
         return shares(len(contexts), len(self._servers[name]))
 
     def _ask(self, name: str, kind: Any, jobs: list[dict[str, Any]]) -> list[Any]:
-        """Every process is asked, even with no work, so that all of them stay in step."""
+        """Send a job to each of the model's processes, even an empty one, and return their answers."""
         packed = [pack(Request(kind, job)) for job in jobs]
         ranks = self._servers.pop(name)  # if the exchange breaks off, later answers would be out of step
         for rank, request in zip(ranks, packed, strict=True):
             send(request, rank, self._timeout)
         answers = [receive(rank, self._timeout) for rank in ranks]
         self._servers[name] = ranks
-        if failures := [answer for answer in answers if isinstance(answer, Raised)]:
-            raise min(failures, key=lambda failure: failure.consequence).error()
+        if failures := [answer for answer in answers if isinstance(answer, Failure)]:
+            raise root_cause(failures).error()
         return answers
 
 
 def _positions(candidates: list[Any] | None, share: range) -> list[list[int] | None]:
+    """The `candidates` entry of v0.3's `_current_batch_ids`."""
     if candidates is None:
         return [None] * len(share)
     return [list(range(len(own))) if hasattr(own, "__len__") else None for own in candidates]
 
 
 def _by_model(settings: Settings, updater: Any, heads: Any, initializer: Any) -> dict[str, Plugins]:
-    if not any(settings.copies.values()):
+    """Check the Caller's arguments, and sort them by the name of their model."""
+    if not any(settings.replicas.values()):
         raise UsageError("A Caller needs an LLM process, and lamorel_args.distributed_setup_args has none.")
     if not isinstance(settings, SettingsV3):
         return {UNNAMED: Plugins(updater, heads or {}, initializer)}
@@ -178,5 +183,5 @@ def _by_model(settings: Settings, updater: Any, heads: Any, initializer: Any) ->
     updater, heads, initializer = (by_name or {} for by_name in given.values())
     return {
         name: Plugins(updater.get(name), heads.get(name) or {}, initializer.get(name))
-        for name in settings.copies
+        for name in settings.replicas
     }

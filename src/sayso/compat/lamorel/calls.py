@@ -1,4 +1,4 @@
-"""The arguments of a call, checked before any process works on them."""
+"""Checks a call's arguments before any process works on them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -27,6 +27,7 @@ class Options:
 
 
 def read_options(keys: Sequence[str], heads: Collection[str], given: Mapping[str, Any], v3: bool) -> Options:
+    """Check the keys, and part the keywords that scoring knows from those that go to the heads."""
     if isinstance(keys, str):
         raise UsageError(f"The keys must be a list, such as [{keys!r}].")
     for key in keys:
@@ -58,7 +59,7 @@ def read_contexts(contexts: Any) -> list[Text]:
 
 
 def read_candidates(candidates: Any, count: int) -> list[list[Text]]:
-    """A list for each of `count` contexts. Where there is none, it holds one empty candidate."""
+    """The candidates of each of `count` contexts. A context without any gets one empty candidate."""
     if candidates is None or not len(candidates):
         return [[""] for _ in range(count)]
     if any(isinstance(own, str) for own in candidates):

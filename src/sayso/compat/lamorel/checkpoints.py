@@ -1,4 +1,4 @@
-"""Weights that were saved with Lamorel, under older versions of transformers and PEFT too."""
+"""Loading weights that were saved with Lamorel, also under older versions of transformers and PEFT."""
 
 import os
 import pickle
@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 
 _MODEL, _HEADS = "_LLM_model.", "_module_functions."
 # Constants that transformers used to save.
-_DEPARTED = re.compile(r"\.(attn\.bias|attention\.bias|masked_bias|causal_mask|inv_freq|position_ids)$")
+_REMOVED = re.compile(r"\.(attn\.bias|attention\.bias|masked_bias|causal_mask|inv_freq|position_ids)$")
 # bitsandbytes saves these beside a 4-bit weight, but loads only the weight.
 _SCALES = re.compile(r"\.weight\.((nested_)?(absmax|quant_map)|quant_state\.\w+)$")
 
 
 def modernise(module: nn.Module, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`saved` under the names that `module` has today. What fits none stays, for strict loading to name."""
+    """Rename saved weights to the names that `module` has today. Unknown ones stay, for loading to report."""
     current = module.state_dict(keep_vars=True)
     weights = {}
     for name, tensor in saved.items():
@@ -31,7 +31,7 @@ def modernise(module: nn.Module, saved: Mapping[str, Tensor]) -> dict[str, Tenso
         if name in current and _SCALES.search(name):
             if not torch.equal(tensor.cpu(), current[name].cpu()):
                 raise UsageError(f"The checkpoint's {name} comes from another 4-bit model than this one.")
-        elif name in current or not _DEPARTED.search(name):
+        elif name in current or not _REMOVED.search(name):
             weights[wrapped if name not in current and wrapped in current else name] = tensor
     tied = defaultdict(list)
     for name, tensor in current.items():
@@ -48,13 +48,13 @@ def modernise(module: nn.Module, saved: Mapping[str, Tensor]) -> dict[str, Tenso
 
 
 def modernise_in_place(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """A hook for `load_state_dict`, which has copied the caller's dict."""
+    """`modernise` as a hook of `load_state_dict`, which passes a copy of its caller's dict."""
     own = {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}
     state.update({prefix + name: tensor for name, tensor in modernise(module, own).items()})
 
 
 def load_checkpoint(path: str | os.PathLike[str], lm: "LanguageModel") -> dict[str, dict[str, Tensor]]:
-    """Loads the model's weights from a file that an updater saved, and returns each head's state dict by key.
+    """Load the model's weights from a file that an updater saved, and return each head's state dict by key.
 
     `lm` must be built as the script built its model, with the same adapter if it had one.
     """
@@ -82,7 +82,7 @@ def load_checkpoint(path: str | os.PathLike[str], lm: "LanguageModel") -> dict[s
 
 
 def _check_fit(path: str | os.PathLike[str], weights: Mapping[str, Tensor], model: nn.Module) -> None:
-    """Frozen weights may be absent, as from a file that holds only an adapter."""
+    """Refuse weights that do not fit the model. Frozen ones may be absent, as in an adapter's file."""
     current = model.state_dict()
     for name, tensor in weights.items():
         if name not in current or current[name].shape != tensor.shape:

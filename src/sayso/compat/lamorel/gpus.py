@@ -6,61 +6,54 @@ from collections.abc import Sequence
 import torch
 
 from sayso.compat.lamorel.settings import UNNAMED, Settings, SettingsV2, SettingsV3, model_ranks
+from sayso.compat.launch.files import VISIBLE
 from sayso.errors import UsageError
-
-VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def assign_gpus(
-    settings: Settings, neighbours: Sequence[int], top_k_top_p: bool = False
+    settings: Settings, local_ranks: Sequence[int], chosen_by_script: bool = False
 ) -> dict[int, list[int]]:
-    """The GPUs of each LLM process among `neighbours`, by rank. An empty list means the CPU.
+    """The GPUs of each LLM process among `local_ranks`, by rank. An empty list means the CPU.
 
     Args:
-        neighbours: the ranks that see the same GPUs as this process.
-        narrowed: the script has chosen this process's GPUs itself, through CUDA_VISIBLE_DEVICES.
+        local_ranks: the ranks that see the same GPUs as this process.
+        chosen_by_script: the script has set this process's CUDA_VISIBLE_DEVICES itself.
     """
-    return (
-        _blocks(settings, neighbours)
-        if isinstance(settings, SettingsV2)
-        else _listed(settings, neighbours, top_k_top_p)
-    )
+    if isinstance(settings, SettingsV2):
+        return _equal_blocks(settings, local_ranks)
+    return _as_listed(settings, local_ranks, chosen_by_script)
 
 
-def _blocks(settings: SettingsV2, neighbours: Sequence[int]) -> dict[int, list[int]]:
-    ranks = [rank for rank in model_ranks(settings)[UNNAMED] if rank in neighbours]
+def _equal_blocks(settings: SettingsV2, local_ranks: Sequence[int]) -> dict[int, list[int]]:
+    ranks = [rank for rank in model_ranks(settings)[UNNAMED] if rank in local_ranks]
     wanted = settings.llm_args.parallelism
     if not wanted.use_gpu or not ranks:
         return {rank: [] for rank in ranks}
     block = torch.cuda.device_count() // len(ranks)
     if not block:
-        lower = (
-            "Lower lamorel_args.distributed_setup_args.n_llm_processes, or set"
-            if torch.cuda.device_count()
-            else "Set"
-        )
+        lower = "Lower lamorel_args.distributed_setup_args.n_llm_processes, or set"
+        advice = lower if torch.cuda.device_count() else "Set"
         raise UsageError(
             f"Each LLM process needs a GPU of its own. This machine runs {len(ranks)}, and {_found()}. "
-            f"{lower} lamorel_args.llm_args.parallelism.use_gpu=false."
+            f"{advice} lamorel_args.llm_args.parallelism.use_gpu=false."
         )
     used = min(block, wanted.model_parallelism_size)
     return {rank: list(range(index * block, index * block + used)) for index, rank in enumerate(ranks)}
 
 
-def _listed(settings: SettingsV3, neighbours: Sequence[int], top_k_top_p: bool) -> dict[int, list[int]]:
+def _as_listed(
+    settings: SettingsV3, local_ranks: Sequence[int], chosen_by_script: bool
+) -> dict[int, list[int]]:
     setup, found = settings.distributed_setup_args, torch.cuda.device_count()
     assigned = {}
     for name, ranks in model_ranks(settings).items():
         listed = setup.llm_processes[name].devices_per_process
         key = f"lamorel_args.distributed_setup_args.llm_processes.{name}.devices_per_process"
-        for rank in set(ranks) & set(neighbours):
+        for rank in set(ranks) & set(local_ranks):
             entry = "cpu" if listed == "cpu" else listed[rank - ranks.start]
-            ids = [
-                device
-                for device in (entry if isinstance(entry, list) else [entry])
-                if isinstance(device, int)
-            ]
-            if top_k_top_p and len(ids) == found:
+            devices = entry if isinstance(entry, list) else [entry]
+            ids = [device for device in devices if isinstance(device, int)]
+            if chosen_by_script and len(ids) == found:
                 ids = list(range(found))
             if ids and max(ids) >= found:
                 raise UsageError(f"{key} asks for GPU {max(ids)}, but {_found()}. List those, or cpu.")

@@ -40,13 +40,13 @@ class BaseModelInitializer:
     """Changes the model before the first call."""
 
     def initialize_model(self, model: nn.Module) -> nn.Module:
-        """Returns the module to use."""
+        """Return the module to use."""
         raise NotImplementedError(f"{type(self).__name__} must define initialize_model.")
 
 
 @dataclass(frozen=True)
 class Plugins:
-    """What a script gives one model."""
+    """The updater, heads and initializer that a script gives one model."""
 
     updater: Any
     heads: Mapping[str, Any]

@@ -1,6 +1,7 @@
-"""`lamorel_args`, in the shape of either version."""
+"""The settings of a run: `lamorel_args` in either version, and what the launcher tells its processes."""
 
 import logging
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -19,13 +20,14 @@ from pydantic import (
 
 from sayso.compat.classic.checks import refuse_unknown
 from sayso.compat.lamorel.plugins import lamorel_logger
+from sayso.compat.launch.files import VISIBLE
 from sayso.errors import UsageError
 
 TIMEOUT = 1800.0
-MOST_PROCESSES = 4096
+MAX_PROCESSES = 4096
 UNNAMED = "llm"  # the one model of v0.2
 
-Count = Annotated[int, Field(ge=1, le=MOST_PROCESSES)]
+Count = Annotated[int, Field(ge=1, le=MAX_PROCESSES)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Seconds = Annotated[float, Field(gt=0, le=1e8)]
 Level = Annotated[
@@ -36,24 +38,24 @@ Device = Literal["cpu"] | NonNegativeInt
 
 
 class Section(BaseModel):
-    """Refuses unknown keys. A null stands for the default."""
+    """A section of the config. It refuses unknown keys, and takes a null for the default."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=())
-    leftovers: ClassVar[tuple[str, ...]] = ()  # keys of another version, which users' files keep
+    obsolete: ClassVar[tuple[str, ...]] = ()  # keys of another version, which users' files keep
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
-        refuse_unknown([key for key in given if key not in cls.leftovers], cls.model_fields, "sayso")
-        for key in cls.leftovers:
+        refuse_unknown([key for key in given if key not in cls.obsolete], cls.model_fields, "sayso")
+        for key in cls.obsolete:
             if given.get(key):
                 lamorel_logger.warning("The key %s has no effect in this version's config.", key)
         return {key: value for key, value in given.items() if value is not None}
 
 
-class Housekeeping(Section):
+class GpuCleanup(Section):
     synchronize_gpus_after_scoring: bool = False
     empty_cuda_cache_after_scoring: bool = False
 
@@ -68,7 +70,7 @@ class Model(Section):
     trust_remote_code: bool = False
 
 
-class Parallelism(Housekeeping):
+class Parallelism(GpuCleanup):
     use_gpu: bool = False
     model_parallelism_size: Count = 1
 
@@ -80,17 +82,17 @@ class Parallelism(Housekeeping):
 
 
 class ModelV2(Model):
-    seed: int = Field(default=42, ge=0, lt=2**32 - MOST_PROCESSES)
+    seed: int = Field(default=42, ge=0, lt=2**32 - MAX_PROCESSES)
     parallelism: Parallelism = Parallelism()
 
 
-class ModelV3(Model, Housekeeping):
-    leftovers = ("allow_subgraph_use_whith_gradient", "parallelism", "updater_args")
+class ModelV3(Model, GpuCleanup):
+    obsolete = ("allow_subgraph_use_whith_gradient", "parallelism", "updater_args")
 
     handler: Literal["hf_llm"] = "hf_llm"
     constructor_kwargs: dict[str, Any] = {}
     pad_token_id: NonNegativeInt | None = None
-    seed: int | None = Field(default=None, ge=0, lt=2**32 - MOST_PROCESSES)
+    seed: int | None = Field(default=None, ge=0, lt=2**32 - MAX_PROCESSES)
 
 
 class Accelerate(Section):
@@ -120,7 +122,7 @@ class Accelerate(Section):
 
 class ProcessesV2(Section):
     n_rl_processes: Count = 1
-    n_llm_processes: int = Field(default=1, ge=0, le=MOST_PROCESSES)
+    n_llm_processes: int = Field(default=1, ge=0, le=MAX_PROCESSES)
 
 
 class Ddp(Section):
@@ -132,7 +134,7 @@ class Ddp(Section):
     bucket_cap_mb: float | None = None
 
 
-class Copies(Section):
+class Replicas(Section):
     n_processes: Count = 1
     devices_per_process: list[Device | list[Device]] | Literal["cpu"] = "cpu"
     ddp_kwargs: Ddp = Ddp()
@@ -146,13 +148,13 @@ class Multinode(Section):
     @field_validator("*", mode="before")
     @classmethod
     def _unset(cls, value: Any) -> Any:
-        """`???` fails only when read, and only `multinode` reads these."""
+        """Take Hydra's `???` for absent: these keys are needed only with `multinode`."""
         return None if value == "???" else value
 
 
 class ProcessesV3(Section):
     n_rl_processes: Count = 1
-    llm_processes: dict[str, Copies] = {}
+    llm_processes: dict[str, Replicas] = {}
     backend: Literal["gloo", "nccl"] = "gloo"
     init_timeout: Seconds = 120
     timeout: Seconds = TIMEOUT
@@ -168,7 +170,7 @@ class Common(Section):
 
 
 class SettingsV2(Common):
-    leftovers = ("updater_args",)
+    obsolete = ("updater_args",)
 
     gloo_timeout: Seconds | None = None
     allow_subgraph_use_whith_gradient: bool = True
@@ -181,27 +183,30 @@ class SettingsV2(Common):
         return self.gloo_timeout or TIMEOUT
 
     @property
-    def copies(self) -> dict[str, int]:
+    def replicas(self) -> dict[str, int]:
         return {UNNAMED: self.distributed_setup_args.n_llm_processes}
 
 
 class SettingsV3(Common):
-    leftovers = ("accelerate_args", "allow_subgraph_use_whith_gradient", "gloo_timeout", "updater_args")
+    obsolete = ("accelerate_args", "allow_subgraph_use_whith_gradient", "gloo_timeout", "updater_args")
 
     distributed_setup_args: ProcessesV3 = ProcessesV3()
     llm_configs: dict[str, ModelV3] = {}
 
     @model_validator(mode="after")
     def _every_model_is_described(self) -> "SettingsV3":
-        for name, copies in self.distributed_setup_args.llm_processes.items():
+        for name, replicas in self.distributed_setup_args.llm_processes.items():
             if name not in self.llm_configs:
                 raise UsageError(
                     f"llm_processes names {name!r}, but llm_configs has {list(self.llm_configs)}."
                 )
-            if copies.devices_per_process != "cpu" and len(copies.devices_per_process) < copies.n_processes:
+            if (
+                replicas.devices_per_process != "cpu"
+                and len(replicas.devices_per_process) < replicas.n_processes
+            ):
                 raise UsageError(
                     f"llm_processes.{name}.devices_per_process needs an entry for each of the "
-                    f"{copies.n_processes} processes, but has {len(copies.devices_per_process)}."
+                    f"{replicas.n_processes} processes, but has {len(replicas.devices_per_process)}."
                 )
         return self
 
@@ -210,7 +215,7 @@ class SettingsV3(Common):
         return self.distributed_setup_args.timeout
 
     @property
-    def copies(self) -> dict[str, int]:
+    def replicas(self) -> dict[str, int]:
         return {name: each.n_processes for name, each in self.distributed_setup_args.llm_processes.items()}
 
 
@@ -218,6 +223,7 @@ Settings = SettingsV2 | SettingsV3
 
 
 def read_settings(config: Any) -> Settings:
+    """Check `lamorel_args`. It is v0.3 if it has `llm_configs`, and else v0.2."""
     try:
         given = OmegaConf.to_container(config, resolve=True) if OmegaConf.is_config(config) else config
     except OmegaConfBaseException as error:
@@ -244,13 +250,30 @@ def _describe(fault: Mapping[str, Any]) -> str:
 
 
 def model_ranks(settings: Settings) -> dict[str, range]:
-    """The ranks of each model's copies. They follow those of the RL processes."""
+    """The ranks of each model's LLM processes. They follow those of the RL processes."""
     ranks, first = {}, settings.distributed_setup_args.n_rl_processes
-    for name, count in settings.copies.items():
+    for name, count in settings.replicas.items():
         ranks[name] = range(first, first + count)
         first += count
     return ranks
 
 
 def process_count(settings: Settings) -> int:
-    return settings.distributed_setup_args.n_rl_processes + sum(settings.copies.values())
+    return settings.distributed_setup_args.n_rl_processes + sum(settings.replicas.values())
+
+
+class LaunchInfo(BaseModel, frozen=True):
+    """What the launcher tells the processes that it starts, through an environment variable."""
+
+    start_folder: str = Field(default_factory=os.getcwd)  # where the user ran the launcher
+    visible_gpus: str | None = Field(default_factory=lambda: os.environ.get(VISIBLE))
+    join_timeout: float = TIMEOUT
+    advice: str = ""  # what to do if the other launchers do not join; empty where there are none
+    experiment: str = ""
+
+    def variables(self) -> dict[str, str]:
+        return {"SAYSO_LAMOREL": self.model_dump_json()}
+
+    @classmethod
+    def read(cls) -> "LaunchInfo":
+        return cls.model_validate_json(os.environ.get("SAYSO_LAMOREL", "{}"))

@@ -8,20 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sayso.compat.hf_generate import Generated, hf_generate
 from sayso.compat.lamorel.calls import Options, Text, read_candidates, read_contexts, read_options
 from sayso.compat.lamorel.checkpoints import modernise_in_place
-from sayso.compat.lamorel.passes import choose_pass
+from sayso.compat.lamorel.data_parallel import join_rows
+from sayso.compat.lamorel.padded_forward import Minibatch, Rows, choose_pass
 from sayso.compat.lamorel.plugins import SCORE, BaseModuleFunction
-from sayso.compat.lamorel.rows import Minibatch, Rows
 from sayso.compat.lamorel.settings import ModelV2, ModelV3
-from sayso.compat.lamorel.shares import join_rows
 from sayso.errors import UsageError
 from sayso.model import LanguageModel, load
 from sayso.model.types import Encoded, Ids
 
 
 class Wrapper(nn.Module):
-    """Its two children and their order are those of Lamorel's checkpoints, so it must get no other."""
+    """Scores, generates and runs heads, in an LLM process.
+
+    Its two submodules and their order are those of Lamorel's checkpoints, so it must get no third.
+    """
 
     def __init__(
         self, model: Any, tokenizer: Any, settings: ModelV2 | ModelV3, gpus: Sequence[int] = ()
@@ -42,8 +45,8 @@ class Wrapper(nn.Module):
         return any(p.dtype in (torch.float16, torch.bfloat16) for p in self._LLM_model.parameters())
 
     @property
-    def policy(self) -> LanguageModel:
-        """The core's view of the model, which a script may replace or adapt at any time."""
+    def lm(self) -> LanguageModel:
+        """The model as a `LanguageModel`. It is built anew when a script replaces or adapts the model."""
         parts = list(self._LLM_model.modules())
         if self._loaded is None or self._loaded[0] != parts:
             model = self._LLM_model
@@ -58,7 +61,7 @@ class Wrapper(nn.Module):
     def forward(
         self, module_function_keys: Sequence[str], contexts: Any, candidates: Any = None, **kwargs: Any
     ) -> list[dict[str, Any]]:
-        """What `Caller.custom_module_fns` gives, in this process."""
+        """As `Caller.custom_module_fns`, in this process."""
         v3 = isinstance(self.settings, ModelV3)
         heads = [key for key in self._module_functions if key != SCORE]
         options = read_options(
@@ -72,27 +75,48 @@ class Wrapper(nn.Module):
     def _compute(
         self, keys: Sequence[str], contexts: list[Text], candidates: list[list[Text]], options: Options
     ) -> list[dict[str, Any]]:
-        self.activate(options.peft_adapter)
+        self._set_adapter(options.peft_adapter)
         if not contexts or not len(keys):
             return [{} for _ in contexts]
-        policy = self.policy
+        lm = self.lm
         own_ids = [[self._ids(candidate) for candidate in own] for own in candidates]
-        batch = policy.token_rules.encode_batch(
-            self.context_ids(contexts), own_ids, options.add_eos_on_candidates
+        batch = lm.token_rules.encode_batch(
+            self._context_ids(contexts), own_ids, options.add_eos_on_candidates
         )
         with torch.set_grad_enabled(bool(options.require_grad) and torch.is_grad_enabled()):
             if torch.is_grad_enabled():
                 self._refuse_inference_adapter()
             if set(keys) == {SCORE}:
-                scores = policy.forward([ids for ids, _ in batch], [own for _, own in batch]).scores
+                scores = lm.forward([ids for ids, _ in batch], [own for _, own in batch]).scores
                 results = [{SCORE: own.to("cpu", copy=True)} for own in scores]  # scripts divide in place
             else:
-                results = self._run_heads(policy, keys, batch, options)
+                results = self._run_heads(lm, keys, batch, options)
             if SCORE in keys and not options.return_logprobs:
                 results = [result | {SCORE: result[SCORE].exp()} for result in results]
         return results
 
-    def activate(self, adapter: str | None) -> None:
+    def generate(self, contexts: Any, return_logprobs: bool = False, **options: Any) -> list[list[dict]]:
+        """As `Caller.generate`, in this process."""
+        if isinstance(self.settings, ModelV3):
+            self._set_adapter(options.pop("peft_adapter", None))
+        lm = self.lm
+        prompts = [
+            lm.token_rules.encode(ids, room=1)[0] for ids in self._context_ids(read_contexts(contexts))
+        ]
+        results = hf_generate(lm, prompts, options, self.settings.minibatch_size)
+        return [[self._as_dict(generated, return_logprobs) for generated in own] for own in results]
+
+    def _as_dict(self, generated: Generated, return_logprobs: bool) -> dict[str, Any]:
+        tokens, logprobs, beam_score = generated
+        values = {"tokens_logprob": logprobs, "text_logprob": logprobs.sum()}
+        if not return_logprobs:
+            values = {"tokens_probability": logprobs.exp(), "text_probability": logprobs.sum().exp()}
+        if beam_score is not None:
+            values["beam_score"] = beam_score
+        text = self._LLM_tokenizer.decode(tokens, skip_special_tokens=True)
+        return {"text": text, "tokens": tokens} | {key: value.numpy() for key, value in values.items()}
+
+    def _set_adapter(self, adapter: str | None) -> None:
         if adapter is None:
             return
         known = list(getattr(self._LLM_model, "peft_config", ()))
@@ -101,7 +125,7 @@ class Wrapper(nn.Module):
         self._LLM_model.set_adapter(adapter)
 
     def _refuse_inference_adapter(self) -> None:
-        """With an adapter that was loaded for inference, an update would train the heads alone."""
+        """Refuse a gradient through an adapter that was loaded for inference: only heads would train."""
         adapters = getattr(self._LLM_model, "peft_config", {})
         for_inference = adapters and all(config.inference_mode for config in adapters.values())
         if for_inference and not any(weight.requires_grad for weight in self._LLM_model.parameters()):
@@ -111,7 +135,7 @@ class Wrapper(nn.Module):
                 "only your heads, do that and then call requires_grad_(False) on the model."
             )
 
-    def context_ids(self, contexts: Sequence[Text]) -> list[Ids]:
+    def _context_ids(self, contexts: Sequence[Text]) -> list[Ids]:
         known = {context: self._ids(context) for context in {c for c in contexts if isinstance(c, str)}}
         for context, ids in known.items():
             if not ids:
@@ -119,30 +143,30 @@ class Wrapper(nn.Module):
         return [known[context] if isinstance(context, str) else self._ids(context) for context in contexts]
 
     def _ids(self, text: Text) -> Ids:
-        """As written: the core would move a context's trailing spaces, and users' checkpoints expect them."""
+        """Tokenise as Lamorel does. sayso's own rule would move a context's trailing spaces."""
         if not isinstance(text, str):
             return tuple(text)
         return tuple(self._LLM_tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def _run_heads(
-        self, policy: LanguageModel, keys: Sequence[str], batch: list[Encoded], options: Options
+        self, lm: LanguageModel, keys: Sequence[str], batch: list[Encoded], options: Options
     ) -> list[dict[str, Any]]:
         rows = Rows(
-            batch, options, self.pad_token, not policy.is_encoder_decoder, self.settings.pre_encode_inputs
+            batch, options, self.pad_token, not lm.is_encoder_decoder, self.settings.pre_encode_inputs
         )
         size = int(options.minibatch_size or self.settings.minibatch_size)
-        run = choose_pass(policy, rows, size)
+        run = choose_pass(lm, rows, size)
         pieces = defaultdict(list)
         for minibatch in rows.minibatches(size):
-            outputs, shown = run(minibatch)
-            results = {key: self._head(key, outputs, shown, minibatch, options) for key in keys}
-            del outputs, shown  # the logits are the largest tensor, and the next pass makes more
+            outputs, head_inputs = run(minibatch)
+            results = {key: self._head(key, outputs, head_inputs, minibatch, options) for key in keys}
+            del outputs, head_inputs  # the logits are the largest tensor, and the next pass makes more
             for owner, piece in _by_context(results, minibatch.owners):
                 pieces[owner].append(piece)
         return [join_rows(pieces[owner]) for owner in range(len(batch))]
 
     def _head(
-        self, key: str, outputs: Any, shown: dict[str, Any], minibatch: Minibatch, options: Options
+        self, key: str, outputs: Any, head_inputs: dict[str, Any], minibatch: Minibatch, options: Options
     ) -> Any:
         if key == SCORE:  # the rows are computed already, so the fast path would only repeat work
             return minibatch.scores(outputs["logits"])
@@ -151,7 +175,7 @@ class Wrapper(nn.Module):
         )
         result = self._module_functions[key](
             outputs,
-            minibatch=shown,
+            minibatch=head_inputs,
             tokenized_contexts=minibatch.tokenized_contexts(),
             **more,
             **options.for_heads,
@@ -167,6 +191,8 @@ class Wrapper(nn.Module):
 
 
 def _by_context(results: Mapping[str, Any], owners: Sequence[int]) -> Iterator[tuple[int, Any]]:
+    """Cut a minibatch's results into the rows of each context."""
+
     def cut(value: Any, rows: slice) -> Any:
         return (
             value[rows]

@@ -1,4 +1,4 @@
-"""Reading accelerate and DeepSpeed files, with neither tool's launcher."""
+"""Reading accelerate and DeepSpeed launch files. Neither tool's launcher is used."""
 
 import json
 import logging
@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 import yaml
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
@@ -16,6 +17,8 @@ from sayso.errors import UsageError
 log = logging.getLogger("sayso")
 
 LARGEST_FILE = 1_000_000  # bytes
+PORT = 29500  # accelerate's default
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 # Each table maps a key of the file to a field of LaunchFile.
 _ACCELERATE = {
@@ -52,18 +55,18 @@ _WITHOUT_EFFECT = """
     *_bucket_size *.allgather_partitions *.reduce_scatter *.round_robin_gradients *.stage3_* *.pin_memory
     fp16.*scale* fp16.hysteresis ipex_config
 """.split()  # noqa: SIM905
-_REPORTED = {
+_WARNED = {
     "optimizer": "the script's optimiser is used",
     "scheduler": "the script's schedule is used",
     "dynamo_config": "models are not compiled",
     "dynamo_backend": "models are not compiled",
 }
-_AS_WRITTEN = ("deepspeed_file", "main_process_ip", "gpu_ids")
+_CASE_SENSITIVE = ("deepspeed_file", "main_process_ip", "gpu_ids")
 _FSDP_STAGES = {"full_shard": 3, True: 3, None: 3, "shard_grad_op": 2, False: 2, "no_shard": 0}
 
 
 class LaunchFile(BaseModel):
-    """What the files say. None stands for absent or "auto"."""
+    """The settings in the launch files. None stands for absent or "auto"."""
 
     distributed_type: Literal["no", "multi_gpu", "multi_cpu", "fsdp", "deepspeed"] = "no"
     num_processes: PositiveInt | None = None
@@ -103,7 +106,7 @@ class LaunchSettings(BaseModel, frozen=True):
     micro_batch: int | None = None
 
     def check_batch(self, micro_batch: int, accumulation: int, workers: int) -> None:
-        """The script's sizes rule, so a file that expects others draws a warning."""
+        """Warn if the file's batch sizes differ from the script's, which are the ones used."""
         sizes = [
             ("train_micro_batch_size_per_gpu", self.micro_batch, micro_batch),
             ("train_batch_size", self.batch, micro_batch * accumulation * workers),
@@ -121,8 +124,26 @@ def launch_settings() -> LaunchSettings:
     return LaunchSettings.model_validate_json(os.environ.get("SAYSO_LAUNCH", "{}"))
 
 
+def accelerate_variables(
+    precision: str | None = None, cpu: bool = False, gpu_ids: str | int | list[int] = "all"
+) -> dict[str, str]:
+    """The environment variables for a script's own `Accelerator`. They never switch DeepSpeed on."""
+    variables = {"ACCELERATE_MIXED_PRECISION": precision} if precision else {}
+    if cpu or gpu_ids != "all":
+        variables[VISIBLE] = "" if cpu else str(gpu_ids).strip("[]").replace(" ", "")
+    if not count_gpus(variables.get(VISIBLE)):  # else the Accelerator would not join the other workers
+        variables["ACCELERATE_USE_CPU"] = "true"
+    return variables
+
+
+def count_gpus(visible: str | None) -> int:
+    """How many GPUs a worker has if its CUDA_VISIBLE_DEVICES is `visible`. None leaves that as it is."""
+    found = torch.cuda.device_count()
+    return found if visible is None else min(found, len(visible.split(",")) if visible else 0)
+
+
 def read_launch_file(path: str | Path) -> tuple[LaunchFile, LaunchSettings]:
-    """Reads an accelerate file with the DeepSpeed file that it names, or a DeepSpeed file alone."""
+    """Read an accelerate file with the DeepSpeed file that it names, or a DeepSpeed file alone."""
     content = _parse(Path(path))
     if "distributed_type" not in content and any(key.split(".")[0] in content for key in _DEEPSPEED):
         file = _validate(path, content, _DEEPSPEED, {"distributed_type": "deepspeed", "stage": 0})
@@ -149,7 +170,7 @@ def _parse(path: Path) -> dict:
 def _leaves(
     path: str | Path, content: dict, table: dict[str, str], prefix: str = ""
 ) -> Iterator[tuple[str, Any]]:
-    """The table's keys that are set, with their values. Any other key must be known to be harmless."""
+    """Yield the table's keys that are set, with their values. Refuse any other key that could matter."""
     for name, value in content.items():
         key = f"{prefix}{name}"
         if value in (None, "auto", {}, []):
@@ -158,9 +179,9 @@ def _leaves(
             yield key, value
         elif isinstance(value, dict) and any(known.startswith(f"{key}.") for known in table):
             yield from _leaves(path, value, table, f"{key}.")
-        elif key in _REPORTED:
+        elif key in _WARNED:
             if value not in ("NO", "no", False):
-                log.warning("%s: %s has no effect: %s.", path, key, _REPORTED[key])
+                log.warning("%s: %s has no effect: %s.", path, key, _WARNED[key])
         elif not any(fnmatch(key, pattern) for pattern in _WITHOUT_EFFECT):
             raise UsageError(f"{path}: the key {key} is not supported. Correct or remove it.")
 
@@ -171,7 +192,7 @@ def _validate(path: str | Path, content: dict, table: dict[str, str], defaults: 
         field = table[key]
         if value is False and field in ("distributed_type", "mixed_precision"):
             value = "no"  # YAML reads a bare `no` as false
-        fields[field] = value.lower() if isinstance(value, str) and field not in _AS_WRITTEN else value
+        fields[field] = value.lower() if isinstance(value, str) and field not in _CASE_SENSITIVE else value
         keys[field] = key
     try:
         return LaunchFile(**fields)

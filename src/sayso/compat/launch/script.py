@@ -1,16 +1,34 @@
-"""`sayso launch`: a user's script in as many processes as a launch file asks for."""
+"""`sayso launch`: run a user's script in as many processes as a launch file asks for.
 
+With `--as`, each process runs this module first, so that `import trl` or `import trlx` gives sayso's.
+"""
+
+import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from sayso.compat.launch.files import LaunchFile, LaunchSettings, read_launch_file
-from sayso.distributed.failure import WorkerError
-from sayso.distributed.ranks import LOOPBACK, find_rank_info, launched
-from sayso.errors import UsageError
+import torch.distributed as dist
 
-PORT = 29500  # accelerate's default
+from sayso.compat.launch.files import (
+    PORT,
+    VISIBLE,
+    LaunchFile,
+    LaunchSettings,
+    accelerate_variables,
+    count_gpus,
+    read_launch_file,
+)
+from sayso.compat.removed_apis import restore_removed_apis
+from sayso.distributed.failure import WorkerError
+from sayso.distributed.group import join
+from sayso.distributed.launch import Rendezvous, check_workers, run_script
+from sayso.distributed.ranks import LOOPBACK, find_rank_info, launched
+from sayso.distributed.worker import run_as_main
+from sayso.errors import SaysoError, UsageError, one_of
 
 
 def launch_script(
@@ -21,7 +39,7 @@ def launch_script(
     run_as: str | None = None,
     workers: int | None = None,
 ) -> int:
-    """Runs the script in every worker, and returns the exit status.
+    """Run the script in every worker, and return the exit status.
 
     Args:
         run_as: the library whose name the script imports, "trl" or "trlx".
@@ -32,47 +50,25 @@ def launch_script(
     file, settings = read_launch_file(config_file) if config_file else (LaunchFile(), LaunchSettings())
     arguments = [str(script), *args]
     if run_as:
-        arguments = ["-m", "sayso.compat.launch.run", run_as, *arguments]
-    variables = _variables(file, settings)
-    gpus = _count_gpus(variables.get("CUDA_VISIBLE_DEVICES"))
-    if not gpus:  # else a script's Accelerator would not join the other workers
-        variables["ACCELERATE_USE_CPU"] = "true"
-    if launched():  # torchrun or srun has made the workers already, and this process is one of them
-        # srun keeps no store, so worker 0 must. torchrun sets this variable itself.
-        place = find_rank_info().variables() | {"TORCHELASTIC_USE_AGENT_STORE": "False"}
-        os.execve(sys.executable, [sys.executable, *arguments], {**place, **os.environ, **variables})
+        arguments = ["-m", __name__, one_of("--as", run_as, ("trl", "trlx")), *arguments]
+    cpu = file.distributed_type == "multi_cpu" or (file.use_cpu and file.distributed_type != "deepspeed")
+    precision = "bf16" if settings.precision == "bfloat16" else None
+    variables = settings.variables() | accelerate_variables(precision, cpu, file.gpu_ids)
+    if launched():  # torchrun or srun has started the workers already, and this process is one of them
+        # srun serves no store, so worker 0 must. torchrun sets this variable itself.
+        rank = find_rank_info().variables() | {"TORCHELASTIC_USE_AGENT_STORE": "False"}
+        os.execve(sys.executable, [sys.executable, *arguments], {**rank, **os.environ, **variables})
+    here, rendezvous = _plan(file, workers, count_gpus(variables.get(VISIBLE)))
     try:
-        _start(arguments, file, variables, workers, gpus)
+        run_script(arguments, workers=here, variables=[variables] * here, rendezvous=rendezvous)
     except WorkerError as error:
         print(error, file=sys.stderr)
         return error.status
     return 0
 
 
-def _variables(file: LaunchFile, settings: LaunchSettings) -> dict[str, str]:
-    """A script's own Accelerator reads the ACCELERATE_ variables. It is never told to use DeepSpeed."""
-    variables = settings.variables()
-    if settings.precision == "bfloat16":
-        variables["ACCELERATE_MIXED_PRECISION"] = "bf16"
-    if file.distributed_type == "multi_cpu" or (file.use_cpu and file.distributed_type != "deepspeed"):
-        variables["CUDA_VISIBLE_DEVICES"] = ""
-    elif file.gpu_ids != "all":
-        variables["CUDA_VISIBLE_DEVICES"] = str(file.gpu_ids).strip("[]").replace(" ", "")
-    return variables
-
-
-def _count_gpus(visible: str | None) -> int:
-    import torch
-
-    found = torch.cuda.device_count()
-    return found if visible is None else min(found, len(visible.split(",")) if visible else 0)
-
-
-def _start(
-    arguments: list[str], file: LaunchFile, variables: dict[str, str], workers: int | None, gpus: int
-) -> None:
-    from sayso.distributed.launch import Rendezvous, check_workers, run_script
-
+def _plan(file: LaunchFile, workers: int | None, gpus: int) -> tuple[int, Rendezvous | None]:
+    """The number of workers on this machine, and the address that it shares with any other machines."""
     if workers is None:
         workers = (
             1 if file.distributed_type == "no" else file.num_processes or max(gpus, 1) * file.num_machines
@@ -89,8 +85,55 @@ def _start(
             f"{here} workers on this machine need a GPU each, but it has {gpus}. "
             "Lower num_processes or --workers."
         )
-    rendezvous = None
-    if file.num_machines > 1:
-        address = (file.main_process_ip or LOOPBACK, file.main_process_port or PORT)
-        rendezvous = Rendezvous(*address, workers, file.machine_rank * here)
-    run_script(arguments, workers=here, variables=[variables] * here, rendezvous=rendezvous)
+    if file.num_machines == 1:
+        return here, None
+    host, port = file.main_process_ip or LOOPBACK, file.main_process_port or PORT
+    return here, Rendezvous(host, port, workers, file.machine_rank * here)
+
+
+def run_as_library(name: str, arguments: list[str]) -> None:
+    """In a worker: run a script that was written for the library `name`."""
+    # Asking about GPUs must not start CUDA, or the script's own CUDA_VISIBLE_DEVICES would come too late.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    # These import transformers, which the launcher itself does not need.
+    from sayso.compat.classic.engine import TIMEOUT
+    from sayso.compat.classic.loading import translate_all_loading
+
+    stand_in(name)
+    restore_removed_apis()
+    translate_all_loading()
+    with join(TIMEOUT), _keep_process_group():  # so that an error in one process is reported as that error
+        run_as_main(arguments)
+
+
+def stand_in(name: str) -> None:
+    """Register `sayso.compat.NAME` and all its submodules under the original library's name."""
+    package = importlib.import_module(f"sayso.compat.{name}")
+    sys.modules[name] = package
+    for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        sys.modules[found.name.removeprefix("sayso.compat.")] = importlib.import_module(found.name)
+
+
+def _keep_process_group() -> AbstractContextManager[None]:
+    """Ignore a script's calls to create and destroy the default process group, which exists already."""
+    from sayso.model.packing.patches import Patch, patched
+
+    destroy = dist.destroy_process_group
+
+    def destroy_own(group: dist.ProcessGroup | None = None) -> None:
+        if group not in (None, dist.group.WORLD):
+            destroy(group)
+
+    patches: list[Patch] = [
+        (dist, "init_process_group", lambda *_, **__: None),
+        (dist, "destroy_process_group", destroy_own),
+    ]
+    return patched(patches if dist.is_initialized() else [])
+
+
+if __name__ == "__main__":
+    try:
+        run_as_library(sys.argv[1], sys.argv[2:])
+    except SaysoError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -12,7 +12,7 @@ import transformers
 from transformers import pipelines
 
 from sayso.compat.classic.loading import translate_all_loading
-from sayso.compat.launch.run import run, stand_in
+from sayso.compat.launch.script import launch_script, run_as_library, stand_in
 from sayso.errors import UsageError
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -26,6 +26,7 @@ def name(request):
         del sys.modules[module]
 
 
+@pytest.mark.slow
 def test_the_example_trains_and_saves(name, gpt2_folder, tmp_path, monkeypatch):
     tok = tiny.tokenizer()
     config = tiny.gpt2(tok, id2label={0: "NEGATIVE", 1: "POSITIVE"}).config
@@ -51,11 +52,11 @@ def test_a_submodule_is_ours_once_and_a_missing_one_is_named(name):
 def test_cuda_is_not_started_before_the_script_chooses_its_gpus(monkeypatch):
     seen = []
     monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr("sayso.compat.launch.run.stand_in", lambda _: seen.append(dict(os.environ)))
-    monkeypatch.setattr("sayso.compat.launch.run.restore_removed_apis", list)
-    monkeypatch.setattr("sayso.compat.launch.run.translate_all_loading", list)
-    monkeypatch.setattr("sayso.compat.launch.run.run_as_main", list)
-    run(["trl", __file__])
+    monkeypatch.setattr("sayso.compat.launch.script.stand_in", lambda _: seen.append(dict(os.environ)))
+    monkeypatch.setattr("sayso.compat.launch.script.restore_removed_apis", list)
+    monkeypatch.setattr("sayso.compat.classic.loading.translate_all_loading", list)
+    monkeypatch.setattr("sayso.compat.launch.script.run_as_main", list)
+    run_as_library("trl", [__file__])
     assert seen == [{"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}]
 
 
@@ -76,9 +77,6 @@ def test_a_scripts_own_models_load_as_in_transformers_4(tmp_path, monkeypatch):
     assert small("go")[0]["label"].startswith("LABEL")
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"), [(["verl", "a.py"], "trl and trlx"), (["trl", "a.py"], "a.py")]
-)
-def test_a_bad_command_is_refused(arguments, message):
-    with pytest.raises(UsageError, match=message):
-        run(arguments)
+def test_an_unknown_library_is_refused_before_any_process_starts():
+    with pytest.raises(UsageError, match="--as must be one of 'trl', 'trlx', not 'verl'"):
+        launch_script(__file__, run_as="verl")

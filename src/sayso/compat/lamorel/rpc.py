@@ -1,12 +1,11 @@
-"""Joining the processes, and the messages between an RL process and its LLM processes."""
+"""The process groups of a run, and the messages between an RL process and its LLM processes."""
 
 import multiprocessing
 import os
 import pickle
 import socket
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal
@@ -14,14 +13,14 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from sayso.compat.lamorel.gpus import VISIBLE
 from sayso.compat.lamorel.settings import TIMEOUT, Settings, SettingsV3, model_ranks, process_count
+from sayso.compat.launch.files import VISIBLE
 from sayso.distributed.failure import LostWorker, WorkerError, broke_exchange
 from sayso.distributed.group import Group
 from sayso.distributed.ranks import RankInfo, find_rank_info, launched, network_variables
 from sayso.errors import UsageError
 
-FOR_EVER = 1e8  # seconds; an LLM process waits for the next call as long as its RL process lives
+NO_TIMEOUT = 1e8  # seconds; an LLM process waits for the next call as long as its RL process lives
 
 
 @dataclass(frozen=True)
@@ -30,37 +29,8 @@ class Request:
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Raised:
-    """An LLM process's error, on its way to the RL process."""
-
-    pickled: bytes
-    report: str
-    consequence: bool  # of another process's error
-
-    @classmethod
-    def of(cls, error: Exception) -> "Raised":
-        pickled = b""
-        with suppress(Exception):
-            pickled = pickle.dumps(error)
-        trace = "".join(traceback.format_exception(error))
-        report = f"{trace}\nThe LLM process of rank {dist.get_rank()} raised {type(error).__name__}: {error}"
-        return cls(pickled, report, isinstance(error, LostWorker))
-
-    def error(self) -> Exception:
-        """The same exception, with its first traceback as a note."""
-        try:
-            error = pickle.loads(self.pickled)
-        except Exception:
-            return WorkerError(self.report)
-        if not isinstance(error, UsageError):
-            error.add_note(f"\n{self.report}")
-            error.llm_report = self.report
-        return error
-
-
 def lamorel_init() -> None:
-    """Joins the other processes. It may be called again, and does nothing where no launcher has run."""
+    """Join the other processes. It may be called again, and does nothing where no launcher has run."""
     # A script's own helper processes import it again, with the same environment.
     if launched() and multiprocessing.current_process().name == "MainProcess":
         connect()
@@ -80,36 +50,35 @@ def connect(timeout: float = TIMEOUT) -> None:
 
 @dataclass(frozen=True)
 class Groups:
-    """The other processes, as one of them sees them."""
+    """The process groups that one process belongs to."""
 
     rl: Any  # the process group of the RL processes
-    model: str | None  # the model that this process serves
-    copies: Group  # that model's processes
-    neighbours: list[int]  # the ranks that see the same GPUs
+    model: str | None  # the model that this process serves; None in an RL process
+    replicas: Group  # that model's processes
+    local_ranks: list[int]  # the ranks that see the same GPUs
 
 
 def form_groups(settings: Settings) -> Groups:
-    """Every process must call this."""
+    """Create the group of the RL processes, and one for each model. Every process must call this."""
     connect()
     if dist.get_world_size() != process_count(settings):
         raise UsageError(
             f"The Caller's config asks for {process_count(settings)} processes, but {dist.get_world_size()} "
             "were launched. Change distributed_setup_args in the launcher's config, not in the script."
         )
-    seat = (socket.gethostname(), os.environ.get(VISIBLE))
-    seats = Group(find_rank_info(), dist.group.WORLD, None).gather(seat)
+    location = (socket.gethostname(), os.environ.get(VISIBLE))
+    locations = Group(find_rank_info(), dist.group.WORLD, None).gather(location)
     limit = timedelta(seconds=settings.timeout)
     rl = dist.new_group(list(range(settings.distributed_setup_args.n_rl_processes)), limit, "gloo")
     nccl = isinstance(settings, SettingsV3) and settings.distributed_setup_args.backend == "nccl"
-    model, copies = None, Group.alone()
+    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+    model, replicas = None, Group.alone()
     for name, ranks in model_ranks(settings).items():
-        group = (
-            dist.new_group(list(ranks), limit, "cpu:gloo,cuda:nccl" if nccl else "gloo") if ranks else None
-        )
+        group = dist.new_group(list(ranks), limit, backend) if ranks else None
         if dist.get_rank() in ranks:
-            model, copies = name, Group(RankInfo(ranks.index(dist.get_rank()), len(ranks)), group, None)
-            copies.gpu_group = group
-    return Groups(rl, model, copies, [rank for rank, other in enumerate(seats) if other == seat])
+            model, replicas = name, Group(RankInfo(ranks.index(dist.get_rank()), len(ranks)), group, None)
+            replicas.gpu_group = group
+    return Groups(rl, model, replicas, [rank for rank, other in enumerate(locations) if other == location])
 
 
 def pack(message: Any) -> bytes:
@@ -119,31 +88,27 @@ def pack(message: Any) -> bytes:
         raise UsageError(f"A call's arguments and results must be picklable: {error}") from error
 
 
+# torch's send_object_list would not do: it has one timeout for a whole group, and these need one a call.
 def send(packed: bytes, rank: int, timeout: float) -> None:
-    with _naming(rank, timeout):
-        for part in (torch.tensor([len(packed)]), torch.frombuffer(bytearray(packed), dtype=torch.uint8)):
-            _wait(dist.isend(part, rank), timeout)
+    for part in (torch.tensor([len(packed)]), torch.frombuffer(bytearray(packed), dtype=torch.uint8)):
+        _transfer(dist.isend, part, rank, timeout)
 
 
 def receive(rank: int, timeout: float) -> Any:
-    with _naming(rank, timeout):
-        size = torch.zeros(1, dtype=torch.long)
-        _wait(dist.irecv(size, rank), timeout)
-        packed = bytearray(int(size))
-        _wait(dist.irecv(torch.frombuffer(packed, dtype=torch.uint8), rank), timeout)
+    size = torch.zeros(1, dtype=torch.long)
+    _transfer(dist.irecv, size, rank, timeout)
+    packed = bytearray(int(size))
+    _transfer(dist.irecv, torch.frombuffer(packed, dtype=torch.uint8), rank, timeout)
     return pickle.loads(packed)
 
 
-def _wait(work: Any, timeout: float) -> None:
-    work.wait(timedelta(seconds=timeout))
-
-
-@contextmanager
-def _naming(rank: int, timeout: float) -> Iterator[None]:
+def _transfer(operation: Callable[..., Any], tensor: torch.Tensor, rank: int, timeout: float) -> None:
+    """Send or receive a tensor. If that fails, name the process that stalled or ended."""
+    deadline = time.monotonic() + timeout
     try:
-        yield
+        operation(tensor, rank).wait(timedelta(seconds=timeout))
     except RuntimeError as error:
-        if "Timed out" in str(error):
+        if time.monotonic() > deadline - 0.001:  # gloo counts in whole milliseconds
             raise WorkerError(
                 f"The process of rank {rank} gave no answer within {timeout:g} s. If the work is that slow, "
                 "raise lamorel_args.gloo_timeout (v0.2) or distributed_setup_args.timeout (v0.3)."
