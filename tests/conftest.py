@@ -48,7 +48,7 @@ def t5_folder(tmp_path_factory):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the curves takes longer than a tiny run."""
-    monkeypatch.setattr("sayso.commands.jobs.write_report", lambda runs: None)
+    monkeypatch.setattr("sayso.report.write_report", lambda runs: None)
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import json
 import logging
 import os
@@ -9,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -31,14 +32,39 @@ Which = Annotated[str, typer.Option(help="last, best or an update's number.")]
 Greedy = Annotated[bool, typer.Option("--greedy", help="Take the likeliest action, and do not sample.")]
 
 
-@app.command()
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"sayso {sayso.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _recipes_help() -> str:
+    """Each built-in recipe, with the first sentence of its opening comment."""
+    lines = []
+    for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml")):
+        comment = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        lines.append(f"  {path.stem:<12}{comment.partition('. ')[0].rstrip('.')}")
+    example = "  sayso train quickstart updates=10 optimizer.lr=5e-5 output=runs/first"
+    return "\n".join(["\b\nRecipes:", *lines, "\n\b\nExample:", example])  # \b keeps a paragraph's lines
+
+
+@app.command(epilog=_recipes_help())
 def train(
-    recipe: Annotated[str, typer.Argument(help="A built-in recipe's name, or a YAML file.")],
+    recipe: Annotated[str, typer.Argument(help="A built-in recipe's name, a YAML file or a run folder.")],
     overrides: Overrides = None,
 ) -> None:
     """Train an agent. The same command again resumes the run."""
     folder = sayso.train(recipe, overrides or [])
-    if _speaks():
+    if _is_main():
         print(f"Done. See {folder / 'report.html'}, or run: sayso eval {folder}")
 
 
@@ -54,8 +80,10 @@ def evaluate(
     """Measure an agent on levels that training never uses."""
     with _output_to_stderr():
         found = sayso.evaluate(run, overrides or [], episodes=episodes, greedy=greedy, checkpoint=checkpoint)
-    if _speaks():
-        print(json.dumps(found) if as_json else printable(_describe(found)))
+    from sayso.training.evaluation import describe
+
+    if _is_main():
+        print(json.dumps(found) if as_json else printable(describe(found)))
 
 
 @app.command()
@@ -114,7 +142,7 @@ def generalise(
 
     with _output_to_stderr():
         found = generalise.measure(run, overrides or [], test or [], episodes, greedy, checkpoint)
-    if _speaks():
+    if _is_main():
         print(json.dumps(found) if as_json else generalise.table(found))
 
 
@@ -122,11 +150,12 @@ def generalise(
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    overrides: Overrides = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the adapter alone, for PEFT.")] = False,
     checkpoint: Which = "last",
 ) -> None:
     """Write a run's model as a folder that plain transformers loads."""
-    print(sayso.export(run, folder, adapter=adapter, checkpoint=checkpoint))
+    print(sayso.export(run, folder, overrides or [], adapter=adapter, checkpoint=checkpoint))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -163,6 +192,8 @@ def doctor() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has a narrow encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("sayso").setLevel(logging.INFO)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -174,29 +205,16 @@ def main() -> None:
         sys.exit(2 if isinstance(error, UsageError) else 1)
 
 
-def _speaks() -> bool:
-    """Under torchrun or srun every worker runs the command, and one gives its result."""
+def _is_main() -> bool:
+    """Whether this process prints the result. Under torchrun or srun, every worker runs the command."""
     from sayso.distributed.ranks import find_rank_info, launched
 
     return not launched() or find_rank_info().rank == 0
 
 
-def _describe(found: dict[str, Any]) -> str:
-    def figure(summary: dict[str, Any], name: str) -> str:
-        interval = summary[f"{name}_interval"]
-        return f"{name} {summary[name]:.3f}" + (" ({:.3f} to {:.3f})".format(*interval) if interval else "")
-
-    def line(summary: dict[str, Any]) -> str:
-        figures = [figure(summary, name) for name in ("success", "return", "kl") if name in summary]
-        return f"{', '.join(figures)} over {summary['episodes']} episodes"
-
-    tasks = [f"  {task}: {line(summary)}" for task, summary in found.get("tasks", {}).items()]
-    return "\n".join([f"{line(found)}, with 95% intervals", *tasks])
-
-
 @contextmanager
 def _output_to_stderr() -> Iterator[None]:
-    """Environments print as they like, also from C code and from other processes."""
+    """Keep standard output for the result. Environments print too, also from C code and other processes."""
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)

@@ -7,6 +7,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from sayso.errors import SaysoError
+
+DRAFT_PREFIX = ".sayso-unfinished-"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failure to write, such as a full disk, as one message."""
+    try:
+        yield
+    except OSError as error:
+        raise SaysoError(f"cannot write {path}: {error.strerror or error}") from error
+
 
 def write_file(path: Path, text: str) -> None:
     """Replace a file's content in one step."""
@@ -18,7 +31,7 @@ def write_file(path: Path, text: str) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """Give a place at which to write a file or a folder, and move it to `path` once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".unfinished-") as scratch:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=DRAFT_PREFIX) as scratch:
         draft = Path(scratch, path.name)
         yield draft
         for written in (*draft.rglob("*"), draft):
@@ -27,6 +40,12 @@ def replacing(path: Path) -> Iterator[Path]:
             path.rmdir()  # Windows replaces no folder, not even an empty one.
         draft.replace(path)
     sync(path.parent)
+
+
+def remove_folder(path: Path) -> None:
+    """Remove a folder so that a crash leaves all of it under its name, or none."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=DRAFT_PREFIX) as scratch:
+        path.rename(Path(scratch, path.name))
 
 
 def sync(path: Path) -> None:

@@ -1,20 +1,29 @@
-"""Finding what a user names as `module:callable`, and the modules that extras bring."""
+"""Importing what a user names, and telling the user's own code from that of libraries."""
 
+import functools
 import importlib
 import os
 import pkgutil
 import sys
+import sysconfig
 from collections.abc import Callable
-from types import ModuleType
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
-from sayso.errors import UsageError
+from sayso.errors import UsageError, blame
+
+_LIBRARIES = [
+    Path(folder).resolve()
+    for folder in (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), os.path.dirname(__file__))
+]
 
 
 def find_callable(name: str, key: str) -> Callable[..., Any]:
     """Import `module:callable`, also from the working directory. `key` is the setting that named it."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    _search_working_directory()
     try:
         found = pkgutil.resolve_name(name)
     except Exception as error:
@@ -24,9 +33,62 @@ def find_callable(name: str, key: str) -> Callable[..., Any]:
     return found
 
 
+def import_module(name: str, key: str) -> ModuleType:
+    """Import a module, also from the working directory. `key` is the setting that named it."""
+    _search_working_directory()
+    with blame(f"{key}: importing {name!r}"):
+        return importlib.import_module(name)
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import a module that one of sayso's extras installs."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(f"{module} is missing. Install sayso with its [{extra}] extra.") from error
+
+
+def module_files(name: str) -> list[str]:
+    """The files that importing a module would run, its packages' first. This runs none of them."""
+    _search_working_directory()
+    files: list[str] = []
+    spec: ModuleSpec | None = None
+    for depth, part in enumerate(name.split(".")):
+        if not part or (depth == 0 and part in sys.modules and not sys.modules[part].__spec__):
+            break
+        folders = list(spec.submodule_search_locations or ()) if spec else []
+        if not (spec := PathFinder.find_spec(part, folders) if depth else find_spec(part)):
+            break
+        if spec.origin:
+            files.append(spec.origin if spec.has_location else "<frozen>")
+    return files
+
+
+@functools.cache
+def is_user_file(file: str) -> bool:
+    """Whether code comes from neither Python itself, an installed library nor sayso."""
+    if file.startswith("<"):  # typed at a prompt, or built into Python
+        return not file.startswith("<frozen")
+    path = Path(file).resolve()
+    return not (
+        {"site-packages", "dist-packages"} & {*path.parts} or any(map(path.is_relative_to, _LIBRARIES))
+    )
+
+
+def is_user_code(thing: Any) -> bool:
+    """Whether the user wrote this function, class or module."""
+    if isinstance(thing, FunctionType):
+        return is_user_file(thing.__code__.co_filename)
+    name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
+    if name == "__main__":
+        return True
+    if file := getattr(thing if isinstance(thing, ModuleType) else sys.modules.get(name), "__file__", None):
+        return is_user_file(file)
+    # Without a file it was made at run time, or is compiled. Its package tells which.
+    package = name.partition(".")[0]
+    return package not in sys.stdlib_module_names and all(map(is_user_file, module_files(package)))
+
+
+def _search_working_directory() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())

@@ -47,6 +47,7 @@ def probabilities(source, *settings):
     return [math.exp(logprob) for logprob in agent.last.distribution]
 
 
+@pytest.mark.slow
 def test_exports_give_the_runs_scores_without_sayso(gpt2_folder, t5_folder, tmp_path):
     cases = [
         ("AutoModelForCausalLM", gpt2_folder, {}),
@@ -173,5 +174,5 @@ def test_a_replaced_adapter_is_refused(gpt2_folder, tmp_path):
     second = runs.train(tmp_path / "second", gpt2_folder, {"model.adapter": adapter})
     shutil.rmtree(adapter)
     sayso.export(sayso.train(first, updates=2), adapter, adapter=True)
-    with pytest.raises(sayso.UsageError, match="no longer has the weights"):
+    with pytest.raises(sayso.UsageError, match="the starting weights changed"):
         sayso.train(second, updates=3)

@@ -17,9 +17,9 @@ import safetensors.torch
 from toy_envs import Corridor
 
 import sayso
-from sayso.commands.load import language_agent
+from sayso import files
+from sayso.commands.load import language_policy
 from sayso.policies.language import LanguagePolicy
-from sayso.runs import checkpoints
 from sayso.runs.folder import RunFolder
 from sayso.runs.source import find_source
 
@@ -42,6 +42,7 @@ def in_a_child(function):
     return child
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("kind", KINDS)
 def test_sigkill_at_20_random_moments(kind, gpt2_folder, tmp_path):
@@ -61,7 +62,7 @@ def test_sigkill_at_20_random_moments(kind, gpt2_folder, tmp_path):
             return agent.lm.frozen()
 
         countdown = iter(range(syncs, -1, -1))
-        checkpoints.sync, LanguagePolicy.frozen = sync, frozen
+        files.sync, LanguagePolicy.frozen = sync, frozen
         runs.train(tmp_path / "broken", gpt2_folder, settings, "updates=10000")
 
     for kill in range(20):
@@ -101,7 +102,7 @@ def test_a_data_set_resumes_at_its_position_unless_it_changed(gpt2_folder, tmp_p
         runs.train(tmp_path / folder, gpt2_folder, settings, {"updates": updates})
     assert runs.outcome(tmp_path / "stepwise") == runs.outcome(tmp_path / "at once")
     (tmp_path / "texts.txt").write_text("other\n")
-    with pytest.raises(sayso.UsageError, match=r"texts\.txt has changed"):
+    with pytest.raises(sayso.UsageError, match=r"the rows of data\.path changed"):
         runs.train(tmp_path / "stepwise", gpt2_folder, settings, {"updates": 5})
 
 
@@ -175,7 +176,7 @@ def test_logs_without_a_checkpoint_are_not_overwritten(run, gpt2_folder):
     shutil.rmtree(runs.last_checkpoint(run))
     assert_refused(run, gpt2_folder, "holds no checkpoint")
     shutil.rmtree(run / "checkpoints")
-    assert_refused(run, gpt2_folder, r"holds config\.yaml but no checkpoints")
+    assert_refused(run, gpt2_folder, r"holds config\.yaml, and no run")
 
 
 def test_a_replaced_starting_model_is_refused(gpt2_folder, tmp_path):
@@ -184,7 +185,7 @@ def test_a_replaced_starting_model_is_refused(gpt2_folder, tmp_path):
     model = shutil.copytree(gpt2_folder, tmp_path / "model")
     run = runs.train(tmp_path / "run", model)
     tiny.gpt2(tiny.tokenizer(), seed=1).save_pretrained(model)
-    assert_refused(run, model, "no longer has the weights")
+    assert_refused(run, model, "the starting weights changed")
 
 
 def test_two_commands_cannot_write_one_folder(run, gpt2_folder):
@@ -242,7 +243,7 @@ def test_changed_prompts_are_refused_and_the_old_ones_still_resume(gpt2_folder, 
     prompts.write_text("one\ntwo steps\nthree red doors\n")
     before = runs.outcome(runs.train(run, gpt2_folder, settings, {"updates": 1}))
     prompts.write_text("one\ntwo keys\nthree blue doors\n")
-    with pytest.raises(sayso.UsageError, match=r"prompts in env\.kwargs have changed"):
+    with pytest.raises(sayso.UsageError, match=r"the training rows in env\.kwargs"):
         runs.train(run, gpt2_folder, settings, {"updates": 1})
     assert runs.outcome(run) == before
     sayso.evaluate(run, episodes=1)
@@ -259,7 +260,7 @@ def test_a_run_that_is_still_training_is_read_at_its_new_checkpoint(gpt2_folder,
     run = runs.train(tmp_path, gpt2_folder, {"updates": 1})
     origin = find_source(run)
     runs.train(run, gpt2_folder, {"updates": 2})  # as if while the reader loads its model
-    stored = language_agent(origin).stored()
+    stored = language_policy(origin).stored()
     assert origin.checkpoint.state["update"] == 2
     assert all(stored[name].equal(weight) for name, weight in runs.weights(run).items())
 
@@ -276,7 +277,7 @@ def test_a_run_goes_on_after_its_model_moved_and_with_a_rule_for_long_input(gpt2
 def test_a_projects_own_config_is_not_overwritten(gpt2_folder, tmp_path):
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "config.yaml").write_text("epochs: 3")
-    assert_refused(tmp_path, gpt2_folder, "would be lost")
+    assert_refused(tmp_path, gpt2_folder, "holds config.yaml")
 
 
 def test_the_best_checkpoint_is_not_compared_over_other_levels(gpt2_folder, tmp_path, monkeypatch):

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from sayso import UsageError
-from sayso.config.loading import RECIPES, known_keys, load_config, plain, to_yaml
-from sayso.config.objects import revived
+from sayso.commands.train import training_config
+from sayso.config.loading import RECIPES, load_config, to_yaml
+from sayso.config.objects import record, revived
+from sayso.config.schema import known_keys
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
@@ -61,14 +63,14 @@ def test_strings_dotted_keys_and_nested_dicts_mean_the_same():
 
 def test_the_default_folder_follows_the_settings_that_define_a_run():
     def folder(*overrides):
-        return load_config("quickstart", overrides).output
+        return training_config("quickstart", overrides).output
 
     assert folder() == folder("updates=99", "workers=2", "checkpoint.every=1", "optimizer.lr=0.0001")
     assert len({folder(), folder("seed=1"), folder("optimizer.lr=1e-5"), folder("env.kwargs.size=3")}) == 4
 
 
 def test_another_environment_does_not_get_the_recipes_arguments():
-    config = load_config("sentiment", ["env.id=mine:Env", "env.kwargs.size=3"])
+    config = load_config("sentiment", ["env.id=toy_envs:Echo", "env.kwargs.size=3"])
     assert (config.env.kwargs, config.prompt.template) == ({"size": 3}, "plain")
     assert "prompts" in load_config("sentiment", ["env.kwargs.reward=mine:reward"]).env.kwargs
 
@@ -85,18 +87,25 @@ def test_quickstart_stops_by_6144_steps():
     assert config.updates * config.env.count * config.algorithm.steps <= 6144
 
 
+def test_another_algorithm_does_not_get_the_recipes_arguments(tmp_path):
+    (recipe := tmp_path / "mine.yaml").write_text("algorithm: {kwargs: {high: 0.3}}")
+    assert load_config(recipe, ["algorithm.name=ppo"]).algorithm.kwargs == {"high": 0.3}
+    assert load_config(recipe, ["algorithm.name=grpo", "algorithm.kwargs.low=1"]).algorithm.kwargs == {
+        "low": 1
+    }
+
+
 def test_every_key_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text(encoding="utf-8")
     assert [key for key in known_keys() if f"`{key}`" not in page] == []
 
 
 def test_a_run_folder_as_a_recipe_goes_on_where_it_now_is(tmp_path):
-    (tmp_path / "checkpoints" / "update-000000").mkdir(parents=True)
     (tmp_path / "config.yaml").write_text(to_yaml(load_config("quickstart", ["output=elsewhere"])))
-    assert load_config(tmp_path / "config.yaml").output == "elsewhere"
-    (tmp_path / "checkpoints" / "update-000000" / "state.json").touch()
-    assert load_config(tmp_path).output == str(tmp_path)
-    assert load_config(tmp_path, ["output=~/other"]).output == str(Path.home() / "other")
+    assert training_config(tmp_path / "config.yaml", []).output == "elsewhere"
+    (tmp_path / "checkpoints" / "update-000000").mkdir(parents=True)
+    assert training_config(tmp_path, []).output == str(tmp_path)
+    assert training_config(tmp_path, ["output=~/other"]).output == str(Path.home() / "other")
 
 
 def test_keys_that_are_numbers_stay_numbers(tmp_path):
@@ -119,7 +128,7 @@ def test_paths_are_recorded_whole_and_name_the_same_folder_after_a_move(tmp_path
         (home / "p.txt").touch()
         monkeypatch.chdir(home)
         monkeypatch.setenv("HOME", str(home))
-        config = load_config(
+        config = training_config(
             "sentiment", ["env.kwargs.prompts=p.txt", "data.path=p.txt", "model.name=~/model"]
         )
         assert config.env.kwargs["prompts"] == config.data.path == str(home / "p.txt")
@@ -148,14 +157,14 @@ class Pays:
     ],
 )
 def test_objects_that_differ_make_different_runs_and_are_asked_for_again(make):
-    first, same, other = (load_config("quickstart", [{"env.kwargs.pay": make(w)}]) for w in (1, 1, -5))
+    first, same, other = (training_config("quickstart", [{"env.kwargs.pay": make(w)}]) for w in (1, 1, -5))
     assert first.output == same.output != other.output
     with pytest.raises(UsageError, match=r"env\.kwargs\.pay was the Python object"):
-        revived(plain(first.env.kwargs), "env.kwargs")
+        revived(record(first.env.kwargs), "env.kwargs")
 
 
 def test_a_recorded_function_comes_back_as_itself():
-    assert revived(plain({"nested": {"pay": [pays]}}), "env.kwargs") == {"nested": {"pay": [pays]}}
+    assert revived(record({"nested": {"pay": [pays]}}), "env.kwargs") == {"nested": {"pay": [pays]}}
 
 
 def test_a_tuple_serves_for_the_betas():

@@ -37,7 +37,7 @@ FAULTY = {**runs.SMALL, **THREE_UPDATES, **MIXED, "env.id": "faulty_envs:Faulty"
 def train_all(jobs):
     """In a launched process, `train` joins the other workers, so one set of them serves many runs."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sayso.commands.jobs.write_report", lambda runs: None)
+        patch.setattr("sayso.report.write_report", lambda runs: None)
         return [runs.train(output, model, THREE_UPDATES, *settings) for output, model, *settings in jobs]
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import runs
+import yaml
 
 import sayso
+from sayso.commands.train import training_config
 
 ARCHIVES = sorted((Path(__file__).parents[1] / "data" / "format-1-runs").glob("*.tar.xz"))
 
@@ -22,7 +24,8 @@ def stored(request, tmp_path, monkeypatch, no_report):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     expected = json.loads(Path("expected.json").read_text())
-    if "grpo-lora" in request.param.name:
+    expected["name"] = request.param.name.split(".")[0]
+    if expected["name"] == "grpo-lora":
         reward = importlib.import_module("rewards").Counts("good", 0.5)
         expected["settings"].append({"env.kwargs.reward": reward})
     yield expected
@@ -39,9 +42,63 @@ def test_a_stored_run_acts_as_it_did(stored):
         assert agent.act("say red") == stored["reply"]
 
 
+def changes(run):
+    return [
+        name
+        for each in json.loads(Path(run, "identity.json").read_text())["changes"]
+        for name in each["changed"]
+    ]
+
+
+def cut_reply(run):
+    return yaml.safe_load(Path(run, "config.yaml").read_text())["algorithm"]["cut_reply"]
+
+
 def test_a_stored_run_resumes_by_the_command_that_made_it(stored):
-    run = sayso.train(stored["recipe"], stored["settings"], updates=4)
+    settings = stored["settings"]
+    if stored["name"] == "ppo-cut-unset":  # its next update was stored with the old default
+        settings = [*settings, "algorithm.cut_reply=bootstrap"]
+    run = sayso.train(stored["recipe"], settings, updates=4)
     assert run == Path(stored["folder"])
     metrics, expected = runs.metrics(run), stored["next_update"]
     assert [line["update"] for line in metrics] == [1, 2, 3, 4]
     assert {key: metrics[-1][key] for key in expected} == pytest.approx(expected, abs=1e-4)
+    assert training_config(stored["recipe"], settings).output == stored["folder"]
+    assert "good" not in (run / "config.yaml").read_text()  # the value in grpo-lora's reward object
+
+
+only_unset = pytest.mark.parametrize("stored", [ARCHIVES[0].with_name("ppo-cut-unset.tar.xz")], indirect=True)
+
+
+@only_unset
+@pytest.mark.parametrize("by_folder", [False, True])
+def test_a_stored_run_that_did_not_set_cut_reply_goes_on_with_end(stored, by_folder):
+    moved = ["model.name=model", "env.kwargs.prompts=prompts.txt"]
+    command = (stored["folder"], moved) if by_folder else (stored["recipe"], stored["settings"])
+    run = sayso.train(*command, updates=4)
+    assert (run, cut_reply(run)) == (Path(stored["folder"]), "end")
+    assert changes(run) == ["algorithm.cut_reply (from bootstrap to end)"]
+    assert runs.metrics(run)[-1]["value_error"] != pytest.approx(
+        stored["next_update"]["value_error"], abs=0.01
+    )
+    other = training_config(stored["recipe"], [*stored["settings"], "algorithm.cut_reply=bootstrap"])
+    assert other.output != stored["folder"]
+
+
+@only_unset
+def test_a_stored_run_that_keeps_bootstrap_is_no_other_commands(stored):
+    def folder(*more):
+        return training_config(stored["recipe"], [*stored["settings"], *more]).output
+
+    assert folder("algorithm.cut_reply=end") != stored["folder"]
+    run = sayso.train(stored["recipe"], stored["settings"], "algorithm.cut_reply=bootstrap", updates=3)
+    assert folder() == folder("algorithm.cut_reply=end") != stored["folder"]
+    assert (cut_reply(sayso.train(run, updates=4)), changes(run)) == ("bootstrap", [])
+
+
+@pytest.mark.parametrize("stored", [ARCHIVES[0].with_name("ilql.tar.xz")], indirect=True)
+def test_a_finished_stored_run_does_not_take_new_rows_for_its_own(stored):
+    rows = Path("rows.jsonl")
+    rows.write_text("\n".join(rows.read_text().splitlines()[1:]))
+    with pytest.raises(sayso.UsageError, match="changed"):
+        sayso.train(stored["recipe"], stored["settings"], updates=3)

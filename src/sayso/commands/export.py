@@ -2,37 +2,42 @@
 
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from sayso.config.loading import plain
-from sayso.config.schema import Config
+from sayso.config.loading import Override, listed, recorded
+from sayso.config.schema import FORMAT, Config
+from sayso.config.sharing import shareable
 from sayso.errors import SaysoError, UsageError
+from sayso.files import replacing, writing
 from sayso.runs.folder import RunFolder, starting_run
-from sayso.runs.source import POLICY_FILE, POLICY_FORMAT, ModelSource, find_source
+from sayso.runs.source import POLICY_FILE, ModelSource, find_source, policy_settings
 
 
 def export(
     run: str | os.PathLike[str],
     folder: str | os.PathLike[str],
-    *,
+    *overrides: Override | list[str],
     adapter: bool = False,
     checkpoint: str | int = "last",
+    **settings: Any,
 ) -> Path:
     """Write the run's model, tokenizer and model card. Adapters are merged, or written alone if `adapter`."""
-    target, config = Path(folder).expanduser().resolve(), RunFolder(run).config([{"output": run}])
+    RunFolder(run).settings()  # refuses anything but a run
+    target = Path(folder).expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} is not an empty folder. Choose another, so that nothing is overwritten.")
+    exact = {"model.precision": "float32", "model.device": "cpu"}
+    source = find_source(run, [*listed(overrides, settings), exact], checkpoint)
     if adapter:
-        _check_adapter(run, config)
-    origin = find_source(run, [{"model.precision": "float32", "model.device": "cpu"}], checkpoint)
+        _check_adapter(run, source.config)
+
+    from safetensors import SafetensorError
+
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".unfinished") as scratch:
-            _write(origin, Path(scratch, "export"), adapter)
-            Path(scratch, "export").replace(target)
-    except OSError as error:
+        with writing(target), replacing(target) as draft:
+            _write(source, draft, adapter)
+    except SafetensorError as error:
         raise SaysoError(f"cannot write {target}: {error}") from error
     return target
 
@@ -50,34 +55,28 @@ def _check_adapter(run: str | os.PathLike[str], config: Config) -> None:
         )
 
 
-def _write(origin: ModelSource, folder: Path, adapter: bool) -> None:
+def _write(source: ModelSource, folder: Path, adapter: bool) -> None:
     from safetensors.torch import save_file
 
-    from sayso.commands.load import language_agent
+    from sayso.commands.load import language_policy
     from sayso.model.merging import merged
 
-    agent = language_agent(origin)
+    agent = language_policy(source)
     (agent.lm.model if adapter else merged(agent.lm.model)).save_pretrained(folder)
     agent.lm.tokenizer.save_pretrained(folder)
     if agent.lm.heads:
         save_file(agent.lm.heads.state_dict(), folder / "sayso_heads.safetensors")
-    kept: Any = {"prompt": True, "policy": True, "env": True, "model": {"special_tokens", "truncate"}}
-    policy = {
-        "format": POLICY_FORMAT,
-        "config": plain(origin.config.model_dump(include=kept)),
-        "agent": agent.state(),
-    }
-    (folder / POLICY_FILE).write_text(json.dumps(policy, indent=2))
-    (folder / "README.md").write_text(_card(origin, adapter, agent.lm.is_encoder_decoder), encoding="utf-8")
+    shared = shareable(recorded(source.config))
+    policy = {"format": FORMAT, "config": policy_settings(shared), "agent": agent.state()}
+    (folder / POLICY_FILE).write_text(json.dumps(policy, indent=2), encoding="utf-8")
+    (folder / "README.md").write_text(_card(source, shared, adapter, agent.lm), encoding="utf-8")
 
 
-def _card(origin: ModelSource, adapter: bool, encoder_decoder: bool) -> str:
-    assert origin.checkpoint is not None
-    config, state = origin.config, origin.checkpoint.state
-    # A path on the trainer's machine means nothing to a reader, and the Hub refuses it as a base model.
-    local = os.path.isabs(config.model.name)
-    base = os.path.basename(config.model.name) if local else config.model.name
-    loader = f"Auto{'Peft' if adapter else ''}ModelFor{'Seq2SeqLM' if encoder_decoder else 'CausalLM'}"
+def _card(source: ModelSource, shared: dict[str, Any], adapter: bool, lm: Any) -> str:
+    assert source.checkpoint is not None
+    state, base = source.checkpoint.state, shared["model"]["name"]
+    local = base != source.config.model.name  # the Hub refuses a folder's name as a base model
+    loader = f"Auto{'Peft' if adapter else ''}ModelFor{'Seq2SeqLM' if lm.is_encoder_decoder else 'CausalLM'}"
     library = "peft" if adapter else "transformers"
     lines = [
         "---",
@@ -88,8 +87,9 @@ def _card(origin: ModelSource, adapter: bool, encoder_decoder: bool) -> str:
         "",
         f"# `{base}`, trained with sayso",
         "",
-        f"Trained by `{config.algorithm.name}` on `{config.env.id}` for {state['update']} updates "
-        f"({state['steps']} steps), from seed {config.seed}. The base model's licence applies.",
+        f"Trained by `{shared['algorithm']['name']}` on `{shared['env']['id']}` "
+        f"for {state['update']} updates ({state['steps']} steps), from seed {shared['seed']}. "
+        "The base model's licence applies.",
         "",
         "```python",
         f"from {library} import {loader}",
@@ -99,9 +99,7 @@ def _card(origin: ModelSource, adapter: bool, encoder_decoder: bool) -> str:
         "",
         f"`{POLICY_FILE}` holds the prompt and the rule that turns scores into a choice. "
         "`sayso.load_agent` applies both.",
-        *(
-            ["", "These are the imitating weights alone, without ILQL's guidance."]
-            * (config.algorithm.name == "ilql")
-        ),
     ]
+    if "q" in lm.heads:
+        lines += ["", "These are the imitating weights alone, without the guidance of the Q heads."]
     return "\n".join(lines) + "\n"

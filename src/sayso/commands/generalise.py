@@ -4,15 +4,15 @@ import copy
 import functools
 import logging
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from sayso.commands.api import on_workers
+from sayso.commands import on_workers
 from sayso.commands.checks import check_playing
-from sayso.config.loading import Override
+from sayso.commands.evaluate import MOST_EPISODES, measure_policy
+from sayso.config.loading import Override, replaced, with_env_defaults
 from sayso.config.schema import Config, template_of
-from sayso.envs.contract import EVALUATION_SEEDS
+from sayso.envs.factory import built_in_factory
 from sayso.errors import UsageError, one_of, whole_number
 from sayso.runs.source import ModelSource, find_source
 
@@ -31,6 +31,8 @@ _KEPT_OPTIONS = ("wording", "actions")
 
 @dataclass(frozen=True)
 class Change:
+    """How one test differs from training."""
+
     level: str = "MixedTrainLocal"
     options: dict[str, str] = field(default_factory=dict)
     reworded: bool = False
@@ -64,11 +66,11 @@ def measure(
     checkpoint: str,
 ) -> dict[str, Any]:
     """For each test, what `sayso.evaluate` gives. The model is loaded once."""
-    whole_number("episodes", episodes, least=1, most=1_000_000)
-    origin = find_source(source, overrides, checkpoint)
-    tests = plan(origin.config, names)
-    job = functools.partial(_play_as_worker, origin=origin, tests=tests, episodes=episodes, greedy=greedy)
-    return on_workers(job, origin.config)
+    whole_number("episodes", episodes, least=1, most=MOST_EPISODES)
+    found = find_source(source, overrides, checkpoint, plays=True)
+    tests = plan(found.config, names)
+    job = functools.partial(_play_as_worker, source=found, tests=tests, episodes=episodes, greedy=greedy)
+    return on_workers(job, found.config)
 
 
 def plan(config: Config, names: Sequence[str]) -> dict[str, Config]:
@@ -89,22 +91,16 @@ def plan(config: Config, names: Sequence[str]) -> dict[str, Config]:
 
 
 def _play_as_worker(
-    config: Config, *, origin: ModelSource, tests: dict[str, Config], episodes: int, greedy: bool
+    config: Config, *, source: ModelSource, tests: dict[str, Config], episodes: int, greedy: bool
 ) -> dict[str, Any]:
-    from sayso.commands.load import open_agent
+    from sayso.commands.load import open_policy
     from sayso.distributed.group import join
-    from sayso.rollouts.environments import Environments
-    from sayso.rollouts.runner import RolloutRunner
-    from sayso.training import evaluation
 
     results = {}
     with join(config.distributed.timeout) as group:
-        agent = open_agent(origin, group)
+        policy = open_policy(source, group)
         for name, settings in tests.items():
-            with closing(Environments(settings.env, min(episodes, config.env.count), group)) as envs:
-                player = RolloutRunner(_prompted(agent, settings), envs, greedy=greedy)
-                played = evaluation.play(player, EVALUATION_SEEDS, episodes, config.seed)
-            results[name] = evaluation.summarise(played)
+            results[name] = measure_policy(_prompted(policy, settings), settings, group, episodes, greedy)
             if group.is_main:
                 logging.getLogger("sayso").info("%s: success %.2f", name, results[name]["success"])
     return results
@@ -129,11 +125,11 @@ def _cell(found: dict[str, Any] | None) -> str:
 
 
 def _changed(config: Config, change: Change, template: str) -> Config:
-    tree = config.model_dump()
+    """The run's settings with one test's level, options and template."""
     kept = {key: value for key, value in config.env.kwargs.items() if key in _KEPT_OPTIONS}
-    tree["env"] |= {"id": f"BabyAI-{change.level}-v0", "kwargs": kept | change.options}
-    tree["prompt"]["template"] = template
-    return Config.model_validate(tree)
+    env = config.env.model_copy(update={"id": f"BabyAI-{change.level}-v0", "kwargs": kept | change.options})
+    config = replaced(replaced(config, "env", env), "prompt.template", template)
+    return with_env_defaults(config, built_in_factory(env.id))
 
 
 def _prompted(agent: Any, config: Config) -> Any:

@@ -1,12 +1,13 @@
 """Opening what training stored, as an agent or as a model."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import sayso.model
-from sayso.config.loading import Override
+from sayso.config.loading import Override, listed
 from sayso.config.schema import Config
 from sayso.distributed.group import Group
 from sayso.envs.contract import View, read_reset
@@ -22,38 +23,40 @@ from sayso.training.checkpointing import restore_weights
 from sayso.types import Decision, History, Step
 
 # With these options alone, a run loads as it trained. Any other applies to its merged weights.
-KEEP_THE_MODEL = {"precision", "device", "special_tokens", "truncate", "token_budget"}
+_RUN_OPTIONS = {"precision", "device", "special_tokens", "truncate", "token_budget", "trust_remote_code"}
 
 
-def starting_agent(config: Config, group: Group, *, reference: bool) -> Policy:
-    """The agent before a run's first update. `model.name` may be an earlier run or its export."""
+def starting_policy(config: Config, group: Group, *, reference: bool, is_new: bool = False) -> Policy:
+    """The policy before a run's first update. `model.name` may be an earlier run or its export."""
+    # A stored run opens even if one of its LoRA targets never trained.
+    build = functools.partial(build_agent, config, group, reference=reference, check_targets=is_new)
     if (run := starting_run(config)) is None:
-        agent = build_agent(config, group, reference=reference)
-        agent.restore(read_policy(Path(config.model.name)).get("agent", {}))
-        return agent
-    earlier = language_agent(find_source(run.path, [{"model.device": "cpu"}]))
-    agent = build_agent(
-        config, group, reference=reference, model=merged(earlier.lm.model), tokenizer=earlier.lm.tokenizer
-    )
-    agent.restore(earlier.state())
-    return agent
+        policy = build()
+        policy.restore(read_policy(Path(config.model.name)).get("agent", {}))
+        return policy
+    # This run's own digests cover the model below the earlier one.
+    settings = {"model.device": "cpu", "model.trust_remote_code": config.model.trust_remote_code}
+    earlier = language_policy(find_source(run.path, [settings, {"accept_changes": True}]))
+    policy = build(model=merged(earlier.lm.model), tokenizer=earlier.lm.tokenizer)
+    policy.restore(earlier.state())
+    return policy
 
 
-def open_agent(origin: ModelSource, group: Group, *, reference: bool = False) -> Policy:
-    agent = starting_agent(origin.config, group, reference=reference)
-    if checkpoint := group.broadcast(origin.catch_up()):
-        restore_weights(agent, checkpoint, group)
-    return agent
+def open_policy(source: ModelSource, group: Group, *, reference: bool = False) -> Policy:
+    """The trained policy of a run, an export or a bare model."""
+    policy = starting_policy(source.config, group, reference=reference)
+    if checkpoint := group.broadcast(source.current_checkpoint()):
+        restore_weights(policy, checkpoint, group)
+    return policy
 
 
-def language_agent(origin: ModelSource) -> LanguagePolicy:
-    if origin.config.policy.kind != "language":
-        raise UsageError(
-            f"this run's agent is no language model: it has policy.kind={origin.config.policy.kind}"
-        )
-    agent = open_agent(origin, Group.alone())
-    assert isinstance(agent, LanguagePolicy)
-    return agent
+def language_policy(source: ModelSource) -> LanguagePolicy:
+    """As `open_policy`, in one process, for callers that need the language model."""
+    if (kind := source.config.policy.kind) != "language":
+        raise UsageError(f"this run's agent is no language model: it has policy.kind={kind}")
+    policy = open_policy(source, Group.alone())
+    assert isinstance(policy, LanguagePolicy)
+    return policy
 
 
 def load(model: Any, tokenizer: Any = None, **options: Any) -> sayso.model.LanguageModel:
@@ -63,15 +66,15 @@ def load(model: Any, tokenizer: Any = None, **options: Any) -> sayso.model.Langu
     """
     if not isinstance(model, str | os.PathLike) or not RunFolder(model).exists():
         return sayso.model.load(model, tokenizer, **options)
-    origin = find_source(model, [{"model": {key: options[key] for key in KEEP_THE_MODEL & options.keys()}}])
-    agent = language_agent(origin)
-    if tokenizer is None and options.keys() <= KEEP_THE_MODEL:
-        return agent.lm
-    own: dict[str, Any] = {
-        "special_tokens": origin.config.model.special_tokens,
-        "heads": dict(agent.lm.heads),
-    }
-    return sayso.model.load(merged(agent.lm.model), tokenizer or agent.lm.tokenizer, **(own | options))
+    accepted = {"accept_changes": options.pop("accept_changes", False)}
+    source = find_source(
+        model, [accepted, {"model": {key: options[key] for key in _RUN_OPTIONS & options.keys()}}]
+    )
+    lm = language_policy(source).lm
+    if tokenizer is None and options.keys() <= _RUN_OPTIONS:
+        return lm
+    own: dict[str, Any] = {"special_tokens": source.config.model.special_tokens, "heads": dict(lm.heads)}
+    return sayso.model.load(merged(lm.model), tokenizer or lm.tokenizer, **(own | options))
 
 
 class TrainedAgent:
@@ -102,12 +105,16 @@ class TrainedAgent:
         return self.last.action
 
     def reset(self) -> None:
+        """Forget the episode so far."""
         self._steps = []
 
 
 def load_agent(
-    source: str | os.PathLike[str], *overrides: Override, checkpoint: str | int = "last"
+    source: str | os.PathLike[str],
+    *overrides: Override | list[str],
+    checkpoint: str | int = "last",
+    **settings: Any,
 ) -> TrainedAgent:
     """The agent of a run folder, an export or a bare model, with its prompt and policy."""
-    origin = find_source(source, overrides, checkpoint)
-    return TrainedAgent(open_agent(origin, Group.alone()), origin.config.seed)
+    found = find_source(source, listed(overrides, settings), checkpoint)
+    return TrainedAgent(open_policy(found, Group.alone()), found.config.seed)

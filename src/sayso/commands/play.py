@@ -4,6 +4,7 @@ import math
 import os
 import select
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
@@ -50,30 +51,31 @@ def play(
         raise UsageError(f"the episodes' seeds must be from 0 to 2**32 - 1, and would start at {first}")
     if not 0 <= delay <= 3600:
         raise UsageError(f"delay must be from 0 to 3600 seconds, not {delay}")
-    origin = find_source(source, overrides, checkpoint)
-    check_playing(origin.config)
+    found = find_source(source, overrides, checkpoint, plays=True)
+    check_playing(found.config)
 
-    from sayso.commands.load import open_agent
+    from sayso.commands.load import open_policy
     from sayso.distributed.group import Group
     from sayso.rollouts.environments import Environments
     from sayso.rollouts.runner import RolloutRunner
 
-    agent, stream = open_agent(origin, Group.alone()), derive_seed(origin.config.seed, "evaluation")
+    agent, stream = open_policy(found, Group.alone()), derive_seed(found.config.seed, "evaluation")
     played = []
-    with closing(Environments(origin.config.env, 1, Group.alone())) as envs, agent.frozen():
-        table = _Table(RolloutRunner(agent, envs, greedy=greedy), delay, manual)
+    envs = Environments(found.config.env, 1, Group.alone(), found.config.distributed.timeout)
+    with closing(envs), agent.frozen():
+        session = _Session(RolloutRunner(agent, envs, greedy=greedy), delay, manual)
         for level in range(first, first + episodes):
-            if (episode := table.play(level, stream)) is None:
+            if (episode := session.play(level, stream)) is None:
                 break
             played.append(episode)
     return played
 
 
-class _Table:
+class _Session:
     """An agent and a user, either of whom may make the next move."""
 
-    def __init__(self, player: "RolloutRunner", delay: float, manual: bool) -> None:
-        self.player = player
+    def __init__(self, runner: "RolloutRunner", delay: float, manual: bool) -> None:
+        self.runner = runner
         self.delay = delay
         self.manual = manual
         self.attended = sys.stdin is not None and sys.stdin.isatty()
@@ -83,13 +85,13 @@ class _Table:
 
     def play(self, seed: int, stream: int) -> Episode | None:
         """One episode, or None if the user quits."""
-        (game,) = self.player.start({0: (seed, stream)})
+        (game,) = self.runner.start({0: (seed, stream)})
         while game.stop == "open":
-            (proposal,) = self.player.decide([game])
+            (proposal,) = self.runner.decide([game])
             self._show(game, proposal)
             if (decision := self._settle(game, proposal)) is None:
                 return None
-            self.player.advance([game], [decision])
+            self.runner.advance([game], [decision])
             actor = "agent" if decision is proposal else "you"
             self._say(f"{actor}: {decision.action}   reward {game.steps[-1].reward:.4g}", "bold")
         episode = game.episode()
@@ -130,7 +132,7 @@ class _Table:
                 self._say(_whole_prompt([*(step.decision for step in game.steps), proposal]), "dim")
                 continue
             try:
-                return self.player.agent.demonstrate(game.situation, _action(typed, game.view.actions))
+                return self.runner.agent.demonstrate(game.situation, _action(typed, game.view.actions))
             except UsageError as error:
                 self._say(str(error), "yellow")
         return proposal
@@ -138,7 +140,7 @@ class _Table:
     def _listen(self, game: "OpenEpisode") -> str | None:
         """The user's next line, or None where the agent goes on by itself."""
         if not self.manual:
-            if not (self.attended and select.select([sys.stdin], [], [], self.delay)[0]):
+            if not (self.attended and _types_within(self.delay)):
                 return None
             self.manual = True
             if (typed := self._read()) is None or typed.strip():
@@ -160,8 +162,20 @@ class _Table:
         self.console.print(terminal.plain(text, style), soft_wrap=True)
 
 
+def _types_within(seconds: float) -> bool:
+    """Wait until the user has typed something at the terminal, or the time is up."""
+    if sys.platform == "win32":  # where select takes only sockets
+        import msvcrt
+
+        end = time.monotonic() + seconds
+        while not msvcrt.kbhit() and time.monotonic() < end:
+            time.sleep(0.02)
+        return msvcrt.kbhit()
+    return bool(select.select([sys.stdin], [], [], seconds)[0])
+
+
 def _action(typed: str, candidates: Sequence[str] | None) -> str:
-    """A candidate's own text counts before a row's number, since candidates may be numbers."""
+    """The action that the user means. A candidate's text counts before a row's number, as it may be one."""
     if candidates is None or typed in candidates:
         return typed
     known = {str(number): action for number, action in enumerate(candidates, 1)}

@@ -1,10 +1,12 @@
-"""From a recipe and `key=value` overrides to a checked Config, and back to YAML."""
+"""From a recipe and `key=value` overrides to a checked Config, and from a Config to what a run records."""
 
 import difflib
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,10 +15,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from sayso.config import yaml_text
-from sayso.config.objects import describe
-from sayso.config.schema import FORMAT, PROMPTS_ENV, Config, LoraConfig, template_of
+from sayso.config.objects import record
+from sayso.config.schema import FORMAT, Config, known_keys
+from sayso.envs.factory import Factory, find_factory
 from sayso.errors import UsageError
+from sayso.files import flatten
 
 Tree = dict[str, Any]
 Override = str | Mapping[str, Any]
@@ -25,52 +28,54 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 
 # Settings that may change while a run stays the same run.
 INCIDENTAL = (
-    "output",
-    "updates",
-    "workers",
-    "model.device",
-    "model.token_budget",
-    "model.gradient_checkpointing",
-    "env.parallel",
-    "checkpoint",
-    "eval",
-    "distributed",
-    "log",
+    *("output", "updates", "workers", "checkpoint", "eval", "distributed", "log"),
+    *("model.device", "model.token_budget", "model.gradient_checkpointing", "env.parallel"),
 )
+# The sections that have `kwargs`, each with its key that names what takes them.
+CALLED = {"env": "id", "algorithm": "name"}
+
+_PATHS = ("model.name", "model.adapter", "data.path")
 # A command line's value for these is taken as typed. YAML would cut it at a # and read 010 as 8.
-_TEXTS = ("output", "model.name", "model.adapter", "data.path", "prompt.template", "prompt.system")
+_TEXTS = ("output", *_PATHS, "prompt.template", "prompt.system")
+
+
+class _Loader(yaml.SafeLoader):
+    """Files go through PyYAML, since omegaconf would take `${` in a prompt for an interpolation."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"the key {twice[0]} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+# YAML 1.1 reads 1e-4 as text.
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), None)
 
 
 def load_config(recipe: str | os.PathLike[str], overrides: Sequence[Override] = ()) -> Config:
-    """Read a built-in recipe, a YAML file or a run folder's config, and name its output folder."""
-    path = _find_recipe(str(recipe))
-    tree = read_yaml(path)
-    if path.name == "config.yaml" and any(path.parent.glob("checkpoints/update-*/state.json")):
-        tree["output"] = str(path.parent)  # the run may have moved, and so may the working directory
-    config = apply(tree, overrides)
-    prompt = config.prompt.model_copy(update={"template": template_of(config)})
-    return config.model_copy(update={"output": config.output or _folder_name(path, config), "prompt": prompt})
+    """Read a built-in recipe or a YAML file, and apply the overrides and the environment's defaults."""
+    config = apply(read_yaml(find_recipe(recipe)), overrides)
+    return with_env_defaults(config, find_factory(config.env.id))
 
 
-def apply(base: Tree, overrides: Sequence[Override]) -> Config:
-    changes: Tree = {}
-    for override in overrides:
-        changes = _merge(changes, _parse(override))
-    old_env, new_env = base.get("env"), changes.get("env")
-    if isinstance(old_env, dict) and isinstance(new_env, dict) and "id" in new_env:
-        # A recipe's arguments belong to the recipe's environment.
-        kept = old_env.get("kwargs", {}) if new_env["id"] == old_env.get("id") else {}
-        base = {**base, "env": {**old_env, "kwargs": kept}}
-    return _validate(_merge(base, changes))
-
-
-def changed_keys(overrides: Sequence[Override]) -> set[str]:
-    return {key for override in overrides for key, _ in flatten(_parse(override))}
+def find_recipe(name: str | os.PathLike[str]) -> Path:
+    built_in = {path.stem: path for path in RECIPES.glob("*.yaml")}
+    for path in (built_in.get(str(name)), Path(name), Path(name, "config.yaml")):
+        if path is not None and os.path.isfile(path):
+            return path
+    raise UsageError(f"{str(name)!r} is neither a file nor a built-in recipe ({', '.join(sorted(built_in))})")
 
 
 def read_yaml(path: Path) -> Tree:
+    """The settings in a recipe or in a run's config.yaml, as nested dicts. They are not checked yet."""
     try:
-        tree = yaml_text.parse(path.read_bytes())
+        tree = yaml.load(path.read_bytes(), _Loader)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UsageError(f"cannot read {path}: {error}") from error
     if not isinstance(tree, dict) or not tree:
@@ -81,42 +86,118 @@ def read_yaml(path: Path) -> Tree:
 
 
 def to_yaml(config: Config) -> str:
-    return yaml_text.render(plain(config.model_dump()))
+    return yaml.dump(recorded(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def differences(stored: Config, requested: Config) -> list[str]:
-    """The settings that would make `requested` another run."""
-    old, new = _defining(stored.model_dump()), _defining(requested.model_dump())
-    # Where a file or a model has moved, the checkpoint's digests say whether it is the same.
-    free = {key for key, path in _paths(stored).items() if os.path.isabs(path) and not os.path.exists(path)}
-    if stored.model.truncate is None:  # so far everything has fitted, and a rule would have changed nothing
-        free.add("model.truncate")
+def listed(overrides: Sequence[Override | list[str]], settings: Mapping[str, Any]) -> list[Override]:
+    """A Python caller's positional settings, lists of them and keyword arguments, as one list."""
     return [
-        f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}"
-        for key in sorted(old | new)
-        if old.get(key) != new.get(key) and not (key in free and new.get(key))
+        x for each in (*overrides, settings) for x in (each if isinstance(each, list | tuple) else [each])
     ]
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping) and value:
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+def combine(overrides: Sequence[Override]) -> Tree:
+    """The overrides as one nested dict. A later one wins."""
+    changes: Tree = {}
+    for override in overrides:
+        changes = _merge(changes, _parse(override))
+    return changes
 
 
-def known_keys() -> list[str]:
-    keys = [key for key, _ in flatten(Config().model_dump())]
-    return keys + [f"model.lora.{name}" for name in LoraConfig.model_fields]
+def apply(base: Tree, overrides: Sequence[Override]) -> Config:
+    """Check `base` with the overrides applied. This imports nothing that the settings name."""
+    changes = combine(overrides)
+    for section, name in CALLED.items():
+        old, new = base.get(section), changes.get(section)
+        if isinstance(old, dict) and isinstance(new, dict):
+            before = old.get(name, getattr(getattr(Config(), section), name))
+            if new.get(name, before) != before:  # a recipe's kwargs are for its own environment and algorithm
+                base = {**base, section: {**old, "kwargs": {}}}
+    try:
+        config = Config.model_validate(_merge(base, changes))
+    except ValidationError as error:
+        raise UsageError(_explain(error)) from None
+    output = config.output and os.path.expanduser(config.output)
+    return _with_absolute_paths(config.model_copy(update={"output": output}), _PATHS)
 
 
-def _find_recipe(name: str) -> Path:
-    built_in = {path.stem: path for path in RECIPES.glob("*.yaml")}
-    for path in (built_in.get(name), Path(name), Path(name, "config.yaml")):
-        if path is not None and path.is_file():
-            return path
-    raise UsageError(f"{name!r} is neither a file nor a built-in recipe ({', '.join(sorted(built_in))})")
+def with_env_defaults(config: Config, factory: Factory | None) -> Config:
+    """Fill in what the environment's family declares: its template, and which of its kwargs are paths."""
+    if config.prompt.template == "auto":
+        template = getattr(factory and factory.creator, "default_template", "plain")
+        config = replaced(config, "prompt.template", template)
+    if factory is None:
+        return config
+    if config.policy.kind == "symbolic" and "symbolic" in factory.options:  # that agent reads the grid
+        config = replaced(config, "env.kwargs", {"symbolic": True} | config.env.kwargs)
+    return _with_absolute_paths(config, path_keys(factory))
+
+
+def path_keys(factory: Factory) -> list[str]:
+    """The settings that may name a file or a folder to read."""
+    return [*_PATHS, *(f"env.kwargs.{name}" for name in getattr(factory.creator, "path_kwargs", ()))]
+
+
+def lookup(config: Any, key: str) -> Any:
+    """The value of a dotted key, or None for a keyword argument that is not set."""
+    for name in key.split("."):
+        config = config.get(name) if isinstance(config, dict) else getattr(config, name)
+    return config
+
+
+def replaced(config: Any, key: str, value: Any) -> Any:
+    """A copy with another value for a dotted key. The value is not checked."""
+    name, _, rest = key.partition(".")
+    update = {name: replaced(lookup(config, name), rest, value) if rest else value}
+    return config | update if isinstance(config, dict) else config.model_copy(update=update)
+
+
+def recorded(config: Config, *, legacy: bool = False) -> Tree:
+    """The settings as plain data. With `legacy`, objects are spelt out as version 0.1 did."""
+    tree = config.model_dump()
+    if not legacy:  # pydantic has replaced each dataclass by its values
+        for section in CALLED:
+            tree[section]["kwargs"] = getattr(config, section).kwargs
+    return record(tree, legacy=legacy)
+
+
+def is_incidental(key: str) -> bool:
+    return f"{key}.".startswith(tuple(f"{each}." for each in INCIDENTAL))
+
+
+def defining(config: Config, *, legacy: bool = False) -> Tree:
+    """The settings that make a run what it is, by dotted key."""
+    tree = json.loads(json.dumps(recorded(config, legacy=legacy)))  # keys as text, so that they can be sorted
+    return {key: value for key, value in flatten(tree) if not is_incidental(key) and value != {}}
+
+
+def folder_name(recipe: str, config: Config, *, legacy: bool, with_cut_reply: bool) -> str:
+    """The default output folder, named by a hash of the settings that differ from the defaults."""
+    # Defaults are left out, so that a key added by a later release renames no folder.
+    defaults = defining(Config())
+    chosen = {
+        key: value for key, value in defining(config, legacy=legacy).items() if value != defaults.get(key)
+    }
+    for key in ("seed", "algorithm.cut_reply"):
+        chosen.pop(key, None)
+    if with_cut_reply:
+        chosen["algorithm.cut_reply"] = config.algorithm.cut_reply
+    for key in path_keys(find_factory(config.env.id)):
+        if isinstance(path := chosen.get(key), str) and os.path.isabs(path):
+            with suppress(ValueError):  # on Windows, a path on another drive
+                chosen[key] = os.path.relpath(path)  # a project that moves keeps its folders' names
+    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
+    return os.path.join("runs", f"{recipe}-{digest}-seed{config.seed}")
+
+
+def _with_absolute_paths(config: Config, keys: Sequence[str]) -> Config:
+    # A run is also read from other working directories.
+    for key in keys:
+        if isinstance(path := lookup(config, key), str | os.PathLike) and os.path.exists(
+            os.path.expanduser(path)
+        ):
+            config = replaced(config, key, os.path.abspath(os.path.expanduser(path)))
+    return config
 
 
 def _parse(override: Override) -> Tree:
@@ -134,10 +215,10 @@ def _parse(override: Override) -> Tree:
         return _parse({key: text})
     try:
         return cast(Tree, OmegaConf.to_container(OmegaConf.from_dotlist([override]), resolve=False))
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
+    except (yaml.YAMLError, OmegaConfBaseException):
         raise UsageError(
-            f"cannot read {override!r}. Put text with : {{ or [ in quotes: key='\"text\"'"
-        ) from error
+            f"cannot read the value of {key}. Put text with : {{ or [ in quotes: {key}='\"text\"'"
+        ) from None
 
 
 def _merge(base: Tree, changes: Mapping[str, Any]) -> Tree:
@@ -147,30 +228,6 @@ def _merge(base: Tree, changes: Mapping[str, Any]) -> Tree:
         nested = isinstance(value, Mapping) and isinstance(merged.get(key), dict)
         merged[key] = _merge(merged[key], value) if nested else value
     return merged
-
-
-def _validate(tree: Tree) -> Config:
-    try:
-        config = Config.model_validate(tree)
-    except ValidationError as error:
-        raise UsageError(_explain(error)) from None
-    # A run is also read from other working directories.
-    homes = {key: os.path.expanduser(path) for key, path in _paths(config).items()}
-    found = {key: os.path.abspath(path) for key, path in homes.items() if os.path.exists(path)}
-    output = config.output and os.path.expanduser(config.output)
-    return Config.model_validate(_merge(tree, _parse({**found, "output": output})))
-
-
-def _paths(config: Config) -> dict[str, str]:
-    """The settings that may name a file or a folder."""
-    given = {
-        "model.name": config.model.name,
-        "model.adapter": config.model.adapter,
-        "data.path": config.data.path,
-    }
-    if config.env.id == PROMPTS_ENV:
-        given |= {f"env.kwargs.{key}": config.env.kwargs.get(key) for key in ("prompts", "eval_prompts")}
-    return {key: os.fspath(path) for key, path in given.items() if isinstance(path, str | os.PathLike)}
 
 
 def _explain(error: ValidationError) -> str:
@@ -191,51 +248,6 @@ def _explain(error: ValidationError) -> str:
             wanted = problem["msg"].removeprefix("Input should be ")
             if problem["type"] == "model_type":
                 wanted = f"a section, set as {key}.KEY=VALUE"
-            start = (
-                f"{problems[key]}, or" if key in problems else f"{key}={problem['input']!r:.200}: expected"
-            )
-            problems[key] = f"{start} {wanted}"
+            given = f"{key}={record(problem['input'])!r:.200}: expected"
+            problems[key] = f"{f'{problems[key]}, or' if key in problems else given} {wanted}"
     return "; ".join(problems.values())
-
-
-def plain(tree: Tree) -> Tree:
-    """Objects from a Python caller are recorded by a description."""
-
-    def name(value: Any) -> Any:
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        return value.tolist() if hasattr(value, "tolist") else describe(value)
-
-    def convert(value: Any) -> Any:
-        # Keys that are numbers stay so, since evaluation hands the recorded ones to the environment.
-        if isinstance(value, dict):
-            return {
-                key if type(key) in (int, float, bool) else str(key): convert(each)
-                for key, each in value.items()
-            }
-        if isinstance(value, list | tuple):
-            return [convert(each) for each in value]
-        return json.loads(json.dumps(value, default=name))
-
-    return convert(tree)
-
-
-def _defining(tree: Tree) -> Tree:
-    skipped = tuple(f"{key}." for key in INCIDENTAL)
-    recorded = json.loads(json.dumps(plain(tree)))  # keys as text, so that they can be sorted
-    return {
-        key: value for key, value in flatten(recorded) if not f"{key}.".startswith(skipped) and value != {}
-    }
-
-
-def _folder_name(recipe: Path, config: Config) -> str:
-    # Defaults are left out, so that a key added by a later release renames no folder.
-    defaults = _defining(Config().model_dump())
-    chosen = {
-        key: value for key, value in _defining(config.model_dump()).items() if value != defaults.get(key)
-    }
-    chosen.pop("seed", None)
-    # A project that moves keeps its folders' names.
-    chosen |= {key: os.path.relpath(path) for key, path in _paths(config).items() if os.path.isabs(path)}
-    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
-    return os.path.join("runs", f"{recipe.stem}-{digest}-seed{config.seed}")

@@ -1,69 +1,123 @@
-"""Python objects in `env.kwargs`, which a run folder can record only by describing them."""
+"""What `env.kwargs` and `algorithm.kwargs` may hold that a file cannot: Python objects, and secrets."""
 
 import functools
 import inspect
+import json
+import os
 import re
+from collections.abc import Collection
 from enum import Enum
 from typing import Any
 
 from sayso.config.schema import EnvConfig
+from sayso.config.user_code import UserCode, digest
 from sayso.errors import UsageError
 from sayso.importing import find_callable
 
-_MARK = re.compile(r"<python (.*)>", re.DOTALL)
-_IMPORTABLE = re.compile(r"[\w.]+:[\w.]+")
+WITHHELD = "<withheld>"  # stands for a value in what is made for sharing
+FROM_ENV = "from_env"  # {from_env: NAME} stands for the value of an environment variable
+OBJECT = re.compile(r"<python (.*)>", re.DOTALL)
+IMPORTABLE = re.compile(r"[\w.]+:[\w.]+")
+
+_NAME = re.compile(r"[\w.]+:[\w.<>]+")
+_CONCEALED = re.compile(r"\S+ sha256=\w+")
 
 
-def describe(value: Any) -> str:
-    """Text that tells the members of a sweep apart, and that is the same in every process."""
-    return f"<python {_name(value)}>"
+def record(value: Any, *, legacy: bool = False) -> Any:
+    """`value` as plain data. An object becomes `<python NAME sha256=DIGEST>`, or its importable name.
+
+    With `legacy`, an object is spelt out as version 0.1 did, which serves only to find that version's runs.
+    """
+    is_object = not legacy and (callable(value) or hasattr(value, "_fields"))
+    if isinstance(value, dict) and not is_object:
+        # Keys that are numbers stay so, since evaluation hands the recorded ones to the environment.
+        return {
+            key if type(key) in (int, float, bool) else str(key): record(each, legacy=legacy)
+            for key, each in value.items()
+        }
+    if isinstance(value, list | tuple) and not is_object:
+        return [record(each, legacy=legacy) for each in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return record(value.tolist(), legacy=legacy)
+    if not isinstance(value, str | int | float | None):
+        value = f"<python {_describe(value, () if legacy else UserCode({'': value}).mutated)}>"
+    marked = isinstance(value, str) and OBJECT.fullmatch(value)
+    if marked and not (legacy or IMPORTABLE.fullmatch(marked[1]) or _CONCEALED.fullmatch(marked[1])):
+        return f"<python {object_name(marked[1])} sha256={digest(marked[1])}>"
+    return json.loads(json.dumps(value))  # a subclass of str or int becomes the plain value
+
+
+def object_name(description: str) -> str:
+    """The `module:name` with which an object's description starts."""
+    return name[0] if (name := _NAME.match(description)) else "object"
+
+
+def is_secret(value: Any) -> bool:
+    return type(value) is dict and value.keys() == {FROM_ENV}
 
 
 def env_arguments(settings: EnvConfig) -> dict[str, Any]:
-    """The environment's arguments, with each recorded function or class imported again."""
+    """The environment's arguments, ready to be passed."""
     return revived(settings.kwargs, "env.kwargs")
 
 
-def revived(value: Any, key: str) -> Any:
-    """Recorded settings, with each function or class imported again."""
+def revived(value: Any, key: str, *, secrets: bool = True) -> Any:
+    """Recorded settings, with functions and classes imported again and secrets read from their variables."""
+    if is_secret(value) and secrets:
+        if (secret := os.environ.get(str(value[FROM_ENV]))) is None:
+            raise UsageError(
+                f"{key} is read from the environment variable {value[FROM_ENV]}, which is not set."
+            )
+        return secret
     if type(value) is dict:
-        return {name: revived(each, f"{key}.{name}") for name, each in value.items()}
+        return {name: revived(each, f"{key}.{name}", secrets=secrets) for name, each in value.items()}
     if type(value) is list:
-        return [revived(each, key) for each in value]
-    if not (isinstance(value, str) and (marked := _MARK.fullmatch(value))):
-        return value
-    if not _IMPORTABLE.fullmatch(marked[1]):
+        return [revived(each, key, secrets=secrets) for each in value]
+    if isinstance(value, str) and value == WITHHELD:
         raise UsageError(
-            f"{key} was the Python object {marked[1]:.200}, which a run folder cannot hold. "
+            f"{key} was left out of this export, since it may be private. Give it again: {key}=..."
+        )
+    if not (isinstance(value, str) and (marked := OBJECT.fullmatch(value))):
+        return value
+    if not IMPORTABLE.fullmatch(marked[1]):
+        raise UsageError(
+            f"{key} was the Python object {object_name(marked[1])}, which a folder cannot hold. "
             f"Give it again, from Python: {{{key!r}: ...}}."
         )
     return find_callable(marked[1], key)
 
 
-def _name(value: Any) -> str:
+def _describe(value: Any, mutated: Collection[str]) -> str:
+    """An object's name, with the numbers and strings that it was built from. Folders' names hash this."""
+
+    def arguments(values: dict[Any, Any]) -> str:
+        kept = {k: v for k, v in values.items() if not any(x in mutated for x in (k, f".{k}", f"self.{k}"))}
+        return "(" + ", ".join(f"{name}={_brief(each)}" for name, each in kept.items()) + ")"
+
     if isinstance(value, functools.partial):
-        return _name(value.func) + _arguments(dict(enumerate(value.args)) | value.keywords)
+        return _describe(value.func, mutated) + arguments(dict(enumerate(value.args)) | value.keywords)
     if isinstance(value, set | frozenset):
         return "{" + ", ".join(sorted(map(_brief, value))) + "}"
     if isinstance(value, Enum):
-        return f"{_name(type(value))}({value.name})"
+        return f"{_describe(type(value), mutated)}({value.name})"
     if inspect.ismethod(value) and not isinstance(value.__self__, type):
-        return f"{_name(value.__self__)}.{value.__name__}"
+        return f"{_describe(value.__self__, mutated)}.{value.__name__}"
     if not hasattr(value, "__qualname__"):
         code = getattr(type(value).__init__, "__code__", None)
         given = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
-        return _name(type(value)) + _arguments({k: getattr(value, k) for k in given if hasattr(value, k)})
+        fields = {
+            name: getattr(value, name) for name in getattr(value, "_fields", given) if hasattr(value, name)
+        }
+        return _describe(type(value), mutated) + arguments(fields)
     name = f"{value.__module__}:{value.__qualname__}"
-    if not inspect.isfunction(value) or _IMPORTABLE.fullmatch(name):
+    if not inspect.isfunction(value) or IMPORTABLE.fullmatch(name):
         return name
     captured = inspect.getclosurevars(value).nonlocals
-    return name + _arguments(dict(enumerate(value.__defaults__ or ())) | dict(captured))
-
-
-def _arguments(values: dict[Any, Any]) -> str:
-    return "(" + ", ".join(f"{name}={_brief(value)}" for name, value in values.items()) + ")"
+    return name + arguments(dict(enumerate(value.__defaults__ or ())) | dict(captured))
 
 
 def _brief(value: Any) -> str:
-    """Anything larger may be a counter or a cache, which would make a resumed run seem another."""
+    """A number or a string itself, and the type of anything larger, which may be a cache."""
     return repr(value) if isinstance(value, str | int | float | None) else type(value).__name__

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from sayso.files import flatten
+
 FORMAT = 1
-PROMPTS_ENV = "sayso/Prompts-v0"
 LANGUAGE_KINDS = ("language", "action_head")  # the values of policy.kind that load model.name
 
 
@@ -112,7 +113,7 @@ class AlgorithmConfig(Section):
     value_clip: Positive | None = None
     whiten: bool = True
     time_limit: Literal["bootstrap", "end"] = "bootstrap"
-    cut_reply: Literal["bootstrap", "end"] = "bootstrap"
+    cut_reply: Literal["bootstrap", "end"] = "end"
     step_weight: Weight = 1.0
     quantile: Share = 0.75
     clone_updates: Natural = 0
@@ -186,6 +187,7 @@ class Config(Section):
     seed: Natural = 0
     updates: Natural = 100
     workers: Annotated[int, Field(ge=1, le=1024)] = 1
+    accept_changes: bool = Field(False, exclude=True)  # holds for one command, so it is never stored
     model: ModelConfig = ModelConfig()
     env: EnvConfig = EnvConfig()
     prompt: PromptConfig = PromptConfig()
@@ -198,15 +200,13 @@ class Config(Section):
     distributed: DistributedConfig = DistributedConfig()
     log: LogConfig = LogConfig()
 
-    @model_validator(mode="after")
-    def _symbolic_agents_see_the_grid(self) -> Self:
-        if self.policy.kind == "symbolic" and self.env.id.startswith(("BabyAI-", "MiniGrid-")):
-            self.env.kwargs.setdefault("symbolic", True)
-        return self
+
+def known_keys() -> list[str]:
+    """Every setting, by its dotted key."""
+    keys = [key for key, _ in flatten(Config().model_dump())]
+    return [*keys, "accept_changes", *(f"model.lora.{name}" for name in LoraConfig.model_fields)]
 
 
 def template_of(config: Config) -> str:
-    """With "auto", RLHF prompts reach the model as they are, and other observations get a frame."""
-    if config.prompt.template != "auto":
-        return config.prompt.template
-    return "raw" if config.env.id == PROMPTS_ENV else "plain"
+    """The prompt's template. It is still "auto" only where no environment has brought its own."""
+    return "plain" if config.prompt.template == "auto" else config.prompt.template

@@ -1,23 +1,22 @@
 """From an `env.id` and its `env.kwargs` to an environment."""
 
 import dataclasses
-import importlib
 import inspect
-import os
-import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from minigrid.minigrid_env import MiniGridEnv
 
 from sayso.envs.babyai.guards import check_sizes
 from sayso.envs.babyai.text import TEXT_OPTIONS, BabyAIText, needs_text
-from sayso.envs.contract import TextEnv, show
+from sayso.envs.contract import TextEnv
 from sayso.errors import UsageError, blame, suggest
-from sayso.importing import find_callable
+from sayso.importing import find_callable, import_module, is_user_code
+
+_BUILT_IN = ("sayso.envs.", "minigrid.envs")
 
 
 def make(id: str, kwargs: Mapping[str, Any] | None = None) -> gym.Env:
@@ -34,11 +33,24 @@ class Factory:
     source: EnvSpec | Callable[..., Any]
     kwargs: Mapping[str, Any]
 
-    def build(self) -> Any:
-        wording = {key: value for key, value in self.kwargs.items() if self._is_level and key in TEXT_OPTIONS}
-        rest = {key: value for key, value in self.kwargs.items() if key not in wording}
+    @property
+    def creator(self) -> Any:
+        """The class or function that makes the environment. A family declares its defaults on it."""
+        creator = self.source.entry_point if isinstance(self.source, EnvSpec) else self.source
         with blame(self.id):
-            if self._is_level:
+            return load_env_creator(creator) if isinstance(creator, str) else creator
+
+    @property
+    def options(self) -> list[str]:
+        """The keys of `env.kwargs` that the environment is known to take."""
+        return [*dict.fromkeys([*self._text_options, *_keywords(self.creator)])]
+
+    def build(self) -> Any:
+        wording = {key: self.kwargs[key] for key in self._text_options if key in self.kwargs}
+        rest = {key: value for key, value in self.kwargs.items() if key not in wording}
+        is_level = self._is_level
+        with blame(self.id):
+            if is_level:
                 check_sizes(rest)
             env = self._construct(rest)
             require_methods(env)
@@ -46,7 +58,15 @@ class Factory:
 
     @property
     def _is_level(self) -> bool:
-        return isinstance(self.source, EnvSpec) and self.source.id.startswith(("BabyAI-", "MiniGrid-"))
+        return isinstance(self.creator, type) and issubclass(self.creator, MiniGridEnv)
+
+    @property
+    def _text_options(self) -> list[str]:
+        """The options of the wrapper that turns a minigrid level into text, less those of a user's level."""
+        if not self._is_level:
+            return []
+        taken = _keywords(self.creator) if is_user_code(self.creator) else []
+        return [key for key in TEXT_OPTIONS if key not in taken]
 
     def _construct(self, kwargs: dict[str, Any]) -> Any:
         try:
@@ -56,30 +76,40 @@ class Factory:
             spec = dataclasses.replace(self.source, order_enforce=False, disable_env_checker=True)
             return gym.make(spec, **kwargs)
         except TypeError as error:
-            unknown = re.search(r"unexpected keyword argument '(.*?)'", str(error))
-            if unknown and unknown[1] in kwargs:
-                raise UsageError(self._no_such_option(unknown[1])) from error
-            # Gymnasium raises the error again with all the kwargs, and those can hold a whole data set.
+            # Only the call can tell, since a constructor may hand its **kwargs on to anything.
+            for key in kwargs:
+                if f"unexpected keyword argument {key!r}" in str(error):
+                    hint = suggest(key, self.options) or f" Its options: {', '.join(self.options) or 'none'}."
+                    raise UsageError(
+                        f"env.kwargs has {key!r}, which this environment does not take.{hint}"
+                    ) from None
+            # Gymnasium raises the error again with all the kwargs, which may hold secrets or a data set.
             raise (error.__cause__ or error) from None
 
-    def _no_such_option(self, key: str) -> str:
-        creator: Any = self.source.entry_point if isinstance(self.source, EnvSpec) else self.source
-        known = _keywords(load_env_creator(creator) if isinstance(creator, str) else creator)
-        known = [*dict.fromkeys([*TEXT_OPTIONS, *known])] if self._is_level else known
-        hint = suggest(key, known) or f" Its options: {', '.join(known) or 'none'}."
-        return f"env.kwargs has {key!r}, which this environment does not take.{hint}"
 
-
-def find_factory(id: str, kwargs: Mapping[str, Any] | None) -> Factory:
-    module, _, name = id.rpartition(":")
-    if module and all(part.isidentifier() for part in name.split(".")):
+def find_factory(id: str, kwargs: Mapping[str, Any] | None = None) -> Factory:
+    """Import what `id` names, and give the factory of its environments."""
+    if names_callable(id):
         return Factory(id, find_callable(id, "env.id"), dict(kwargs or {}))
+    module, _, name = id.rpartition(":")
     if module:
-        _import_registrations(module)
+        import_module(module, "env.id")
     if name not in gym.registry:
         hint = suggest(name, gym.registry) or " Give a Gymnasium id, module:Id-v0 or module:callable."
         raise UsageError(f"env.id: there is no environment {name!r}.{hint}")
     return Factory(id, gym.registry[name], dict(kwargs or {}))
+
+
+def built_in_factory(id: str) -> Factory | None:
+    """The factory of an environment that comes with sayso, or None. This imports no code of the user's."""
+    spec = gym.registry.get(id)
+    return Factory(id, spec, {}) if spec and str(spec.entry_point).startswith(_BUILT_IN) else None
+
+
+def names_callable(id: str) -> bool:
+    """Whether `id` is `module:callable`, and not `Id-v0` or `module:Id-v0`."""
+    module, _, name = id.rpartition(":")
+    return bool(module) and all(part.isidentifier() for part in name.split("."))
 
 
 def require_methods(env: Any) -> None:
@@ -87,7 +117,7 @@ def require_methods(env: Any) -> None:
         raise UsageError(f"an environment is needed, not its class. Call it: {env.__name__}().")
     for method in ("reset", "step"):
         if not callable(getattr(env, method, None)):
-            raise UsageError(f"{show(env)} is no environment: it has no {method} method.")
+            raise UsageError(f"a {type(env).__name__} is no environment: it has no {method} method.")
 
 
 def optional_method(env: Any, name: str) -> Callable[..., Any] | None:
@@ -96,13 +126,6 @@ def optional_method(env: Any, name: str) -> Callable[..., Any] | None:
         env = env.env
     method = getattr(env, name, None)
     return method if callable(method) else None
-
-
-def _import_registrations(module: str) -> None:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    with blame(f"env.id: importing {module!r}"):
-        importlib.import_module(module)
 
 
 def _keywords(creator: Any) -> list[str]:

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sayso.errors import UsageError
+from sayso.files import write_file, writing
+from sayso.report.metrics import watched
 
 Track = Callable[[dict[str, Any]], None]
 
@@ -17,10 +19,6 @@ Track = Callable[[dict[str, Any]], None]
 def check_trackers(names: Sequence[str]) -> None:
     """Refuse a tracker that is not installed. This imports none of them, which takes seconds."""
     for name in names:
-        if name not in _OPENERS:
-            raise UsageError(
-                f"log.trackers: there is no tracker {name!r}. Choose from {', '.join(_OPENERS)}."
-            )
         spec = importlib.util.find_spec(name)
         # A folder of logs that bears the tracker's name is found too, but has no origin.
         if spec is None or spec.origin is None:
@@ -31,15 +29,21 @@ def check_trackers(names: Sequence[str]) -> None:
 def open_trackers(
     names: Sequence[str], folder: Path, config: dict[str, Any], first_update: int
 ) -> Iterator[Track]:
-    """Gives the function to call with each update's metrics, from `first_update` on (1 for a new run)."""
-    check_trackers(names)
+    """Give the function to call with each update's metrics, from `first_update` on (1 for a new run).
+
+    `config` leaves the machine as it is, so it must hold only shareable settings.
+    """
     with ExitStack() as stack:
-        trackers = [
-            stack.enter_context(_OPENERS[name](folder, config, first_update)) for name in dict.fromkeys(names)
-        ]
+        with writing(folder):
+            trackers = [
+                stack.enter_context(_OPENERS[name](folder, config, first_update))
+                for name in dict.fromkeys(names)
+            ]
 
         def track(metrics: dict[str, Any]) -> None:
-            numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+            numbers = {
+                name: value for name, value in watched(metrics).items() if isinstance(value, int | float)
+            }
             for tracker in trackers:
                 tracker(numbers)
 
@@ -79,7 +83,8 @@ def _wandb(folder: Path, config: dict[str, Any], first_update: int) -> Iterator[
             name=os.environ.get("WANDB_NAME", folder.resolve().name),
             config=config,
             allow_val_change=True,  # a resumed run may have more updates or other workers
-            settings=wandb.Settings(console="off"),
+            # Its metadata, and its copies of code and output, would carry a secret on the command line.
+            settings=wandb.Settings(console="off", x_disable_meta=True, save_code=False, disable_git=True),
         )
     except wandb.Error as error:
         raise UsageError(f"wandb: {error} (WANDB_MODE=offline needs no account and no network)") from error
@@ -94,10 +99,9 @@ def _wandb(folder: Path, config: dict[str, Any], first_update: int) -> Iterator[
 
 def _wandb_id(folder: Path) -> str:
     path = folder / "wandb" / "run-id"
-    kept = path.read_text().strip() if path.exists() else ""
+    kept = path.read_text(encoding="utf-8").strip() if path.exists() and not path.is_symlink() else ""
     if not kept:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(kept := secrets.token_hex(6))
+        write_file(path, kept := secrets.token_hex(6))
     return kept
 
 

@@ -4,17 +4,18 @@ import hashlib
 import json
 import os
 import re
-import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sayso.config.schema import FORMAT
 from sayso.errors import SaysoError, UsageError
+from sayso.files import remove_folder, replacing
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 1
 STATE = "state.json"
 WEIGHTS = "weights.safetensors"
 MOMENTS = "optimizer.safetensors"
@@ -31,19 +32,14 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A stored snapshot. Its tensors are read, and checked, when they are asked for."""
+
     folder: Path
     state: dict[str, Any]
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
-        path = folder / STATE
-        try:
-            state = json.loads(path.read_bytes())
-            version = state["format"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UsageError(f"{path} is damaged: {error}") from error
-        if version != FORMAT:
-            raise UsageError(f"{path} has format {version}; this sayso reads {FORMAT}. Upgrade sayso.")
+        state = read_json(path := folder / STATE)
         if state.pop("sha256", None) != _state_digest(state):
             raise UsageError(f"{path} is damaged: it does not match its checksum")
         return cls(folder, state)
@@ -53,24 +49,25 @@ class Checkpoint:
             path = self.folder / name
             if not path.is_file():
                 raise UsageError(f"{path} is missing")
-            if _file_digest(path) != self.state["files"][name]:
+            if file_digest(path) != self.state["files"][name]:
                 raise UsageError(f"{path} is truncated or damaged: it does not match its checksum")
 
     def tensors(self, name: str) -> dict[str, "Tensor"]:
         from safetensors.torch import load_file
 
         self.verify(name)
-        return load_file(self.folder / name)
+        # Copies, since Windows cannot remove a file while tensors are mapped from it.
+        return {key: tensor.clone() for key, tensor in load_file(self.folder / name).items()}
 
 
 class Checkpoints:
-    """A folder has its final name only while it is whole."""
+    """The checkpoints of a run. Each has its final name only while it is whole."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
 
     def updates(self) -> list[int]:
-        names = (re.fullmatch(r"update-(\d+)", path.name) for path in self.root.glob("update-*"))
+        names = (re.fullmatch(r"update-(\d{6,})", path.name) for path in self.root.glob("update-*"))
         return sorted(int(name[1]) for name in names if name)
 
     def open(self, update: int) -> Checkpoint:
@@ -85,33 +82,37 @@ class Checkpoints:
         from safetensors import SafetensorError
 
         update, best = snapshot.state["update"], snapshot.state["best"]
-        draft = self.root / "unfinished"
         try:
-            shutil.rmtree(draft, ignore_errors=True)
-            _write(draft, snapshot)
-            draft.rename(self._folder(update))
-            sync(self.root)
+            with replacing(self._folder(update)) as draft:
+                _write(draft, snapshot)
         except (OSError, SafetensorError) as error:
-            shutil.rmtree(draft, ignore_errors=True)
             raise SaysoError(
                 f"cannot save update {update} in {self.root}: {error}. Earlier ones are kept."
             ) from error
         for old in self.updates()[:-keep]:
             if not best or old != best["update"]:
-                self._folder(old).rename(draft)
-                shutil.rmtree(draft)
+                with suppress(OSError):  # Windows moves no folder while a reader has one of its files open
+                    self.remove(old)
+
+    def remove(self, update: int) -> None:
+        """Remove a checkpoint, unless someone has put other files in it."""
+        if set(os.listdir(self._folder(update))) <= {STATE, WEIGHTS, MOMENTS}:
+            remove_folder(self._folder(update))
 
     def _folder(self, update: int) -> Path:
         return self.root / f"update-{update:06d}"
 
 
-def sync(path: Path) -> None:
-    """Make a file, or a folder's list of names, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
+def read_json(path: Path) -> dict[str, Any]:
+    """Read one of sayso's JSON files, and check the version of its format."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        content = json.loads(path.read_bytes())
+        version = content["format"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is damaged: {error}") from error
+    if version != FORMAT:
+        raise UsageError(f"{path} has format {version}; this sayso reads {FORMAT}. Upgrade sayso.")
+    return content
 
 
 def _write(folder: Path, snapshot: Snapshot) -> None:
@@ -120,14 +121,12 @@ def _write(folder: Path, snapshot: Snapshot) -> None:
     folder.mkdir()
     save_file(snapshot.weights, folder / WEIGHTS)
     save_file(snapshot.moments, folder / MOMENTS)
-    files = {name: _file_digest(folder / name) for name in (WEIGHTS, MOMENTS)}
+    files = {name: file_digest(folder / name) for name in (WEIGHTS, MOMENTS)}
     state = {"format": FORMAT, **snapshot.state, "files": files}
-    (folder / STATE).write_text(json.dumps({**state, "sha256": _state_digest(state)}))
-    for path in (*folder.iterdir(), folder):
-        sync(path)
+    (folder / STATE).write_bytes(json.dumps({**state, "sha256": _state_digest(state)}).encode())
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -10,34 +10,53 @@ from typing import Any
 
 import filelock
 
-from sayso.config import loading as settings
+from sayso.config import loading
+from sayso.config.loading import Tree
+from sayso.config.objects import OBJECT, WITHHELD
 from sayso.config.schema import Config
-from sayso.errors import SaysoError, UsageError
-from sayso.runs.checkpoints import MOMENTS, Checkpoint, Checkpoints, sync
+from sayso.config.sharing import shareable
+from sayso.envs.factory import find_factory
+from sayso.errors import UsageError
+from sayso.files import DRAFT_PREFIX, flatten, remove_folder, replacing, sync, write_file, writing
+from sayso.runs.checkpoints import STATE, WEIGHTS, Checkpoint, Checkpoints
 
 CONFIG = "config.yaml"
+IDENTITY = "identity.json"
 METRICS = "metrics.jsonl"
 EPISODES = "episodes.jsonl"
 LOGS = (METRICS, EPISODES)
 
+_LOCK = ".lock"
+# What git, file systems and file browsers leave in an otherwise empty folder.
+_LITTER = (".gitignore", ".gitkeep", ".DS_Store", "Thumbs.db", "lost+found")
+_CUT_REPLY = "algorithm.cut_reply"
+
 
 class RunFolder:
+    """The files of one run. docs/runs.md describes them."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.expanduser(path))
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     @property
     def start(self) -> "RunFolder":
-        """Where a run that began from another keeps what it needs of that one."""
+        """The copy that a run keeps of the run from which it began."""
         return RunFolder(self.checkpoints.root / "starting-run")
 
-    def exists(self) -> bool:
-        return os.path.isfile(self.path / CONFIG) and self.checkpoints.root.is_dir()
+    @property
+    def is_legacy(self) -> bool:
+        """Whether version 0.1 was the last to train here. It kept no digests."""
+        return not os.path.isfile(self.path / IDENTITY)
 
-    def config(self, overrides: Iterable[settings.Override] = ()) -> Config:
+    def exists(self) -> bool:
+        return os.path.isfile(self.path / CONFIG) and os.path.isdir(self.checkpoints.root)
+
+    def settings(self) -> Tree:
+        """The stored settings, unchecked."""
         if not self.exists():
             raise UsageError(f"{self.path} is not a run folder: it lacks {CONFIG} or checkpoints/")
-        return settings.apply(settings.read_yaml(self.path / CONFIG), list(overrides))
+        return loading.read_yaml(self.path / CONFIG)
 
     def checkpoint(self, which: str | int = "last") -> Checkpoint:
         """The "last" checkpoint, the "best" one, or that of a given update."""
@@ -60,29 +79,27 @@ class RunFolder:
 
     def resumable(self, config: Config) -> Checkpoint | None:
         """The checkpoint from which `config` goes on here, or None for a new run. This writes nothing."""
-        if not self.checkpoints.root.is_dir():
-            for name in (CONFIG, *LOGS, "report.html"):
-                if os.path.exists(self.path / name):
-                    raise UsageError(f"{self.path} holds {name} but no checkpoints/. Choose another output.")
+        latest = self.checkpoints.latest() if self.exists() else None
+        if latest is None:
+            self._check_unused()
+        if latest is None or (latest.state["update"] == 0 and not any(self.log_sizes().values())):
             return None
-        latest = self.checkpoints.latest()
-        logged = any(self._size(name) for name in LOGS)
-        if latest is None and logged:
-            raise UsageError(f"{self.checkpoints.root} holds no checkpoint to resume. Choose another output.")
-        if latest is None and self.exists() and not (self.path / CONFIG).read_bytes().startswith(b"format: "):
-            raise UsageError(f"{self.path / CONFIG} is no run's, and would be lost. Choose another output.")
-        if latest is None or (latest.state["update"] == 0 and not logged):
-            return None
-        if changed := settings.differences(self.config(), config):
+        if changed := self._differences(config):
             raise UsageError(f"{self.path} holds another run ({'; '.join(changed)}). Choose another output.")
-        for name, size in latest.state["logs"].items():
-            if self._size(name) < size:
+        for name, size in self.log_sizes().items():
+            if size < latest.state["logs"][name]:
                 raise UsageError(f"{self.path / name} is shorter than {latest.folder.name} recorded")
+        if (update := latest.state["update"]) > config.updates:
+            raise UsageError(f"{self.path} is at update {update}, past updates={config.updates}")
         return latest
+
+    def stored_cut_reply(self) -> Any:
+        return dict(flatten(self.settings())).get(_CUT_REPLY)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        lock = filelock.FileLock(self.path / ".lock")
+        """Create the folder, and keep other commands from writing it."""
+        lock = filelock.FileLock(self.path / _LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=0)
@@ -95,52 +112,123 @@ class RunFolder:
         finally:
             lock.release()
 
+    def begin(self, config: Config, checkpoint: Checkpoint | None) -> None:
+        """Record the settings, and drop the log lines after the checkpoint, which will be written again."""
+        with writing(self.path):
+            self.checkpoints.root.mkdir(exist_ok=True)
+            for folder in (self.path, self.checkpoints.root):
+                for draft in folder.glob(f"{DRAFT_PREFIX}*"):  # left by a command that was killed
+                    shutil.rmtree(draft, ignore_errors=True)
+            if checkpoint is None and self.checkpoints.updates():
+                self.checkpoints.remove(0)  # the start of an attempt that never completed an update
+            write_file(self.path / CONFIG, loading.to_yaml(config))
+            for name in LOGS:
+                with (self.path / name).open("ab") as log:
+                    log.truncate(checkpoint.state["logs"][name] if checkpoint else 0)
+
     def keep_start(self, earlier: "RunFolder") -> None:
         """Copy the last weights of `earlier`, if it is a run. It may train on, move or be deleted."""
-        draft = RunFolder(self.checkpoints.root / "unfinished")
-        shutil.rmtree(draft.path, ignore_errors=True)
-        if earlier.exists():
+        with writing(self.start.path):
+            if self.start.exists():
+                remove_folder(self.start.path)
+            if not earlier.exists():
+                return
             last = earlier.checkpoint().folder
-            shutil.copytree(last, draft.checkpoints.root / last.name, ignore=shutil.ignore_patterns(MOMENTS))
-            shutil.copy(earlier.path / CONFIG, draft.path)
-            if earlier.start.exists():
-                shutil.copytree(earlier.start.path, draft.start.path)
-        shutil.rmtree(self.start.path, ignore_errors=True)
-        if draft.exists():
-            draft.path.rename(self.start.path)
-
-    def begin(self, config: Config, checkpoint: Checkpoint | None) -> None:
-        """Record the settings, and drop the lines that came after the checkpoint: they will come again."""
-        self.checkpoints.root.mkdir(exist_ok=True)
-        if checkpoint is None:
-            # At most the untrained start of an attempt that never completed an update.
-            for untrained in self.checkpoints.root.glob("update-000000"):
-                shutil.rmtree(untrained.rename(untrained.with_name("discarded")))
-        draft = self.path / f"{CONFIG}.unfinished"
-        draft.write_text(settings.to_yaml(config), encoding="utf-8")
-        sync(draft)
-        draft.replace(self.path / CONFIG)
-        for name in LOGS:
-            with (self.path / name).open("ab") as log:
-                log.truncate(checkpoint.state["logs"][name] if checkpoint else 0)
+            with replacing(self.start.path) as draft:
+                for path in (last / STATE, last / WEIGHTS, earlier.path / CONFIG):
+                    copy = draft / path.relative_to(earlier.path)
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, copy)
+                if earlier.start.exists():
+                    shutil.copytree(earlier.start.path, RunFolder(draft).start.path)
 
     def append(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
-        try:
-            with (self.path / name).open("a") as log:
-                log.writelines(json.dumps(line) + "\n" for line in lines)
-        except OSError as error:
-            raise SaysoError(f"cannot write {self.path / name}: {error.strerror}") from error
+        with writing(self.path / name), (self.path / name).open("ab") as log:
+            log.writelines(json.dumps(line).encode() + b"\n" for line in lines)
 
     def log_sizes(self) -> dict[str, int]:
-        return {name: self._size(name) for name in LOGS}
+        paths = {name: self.path / name for name in LOGS}
+        return {name: path.stat().st_size if os.path.exists(path) else 0 for name, path in paths.items()}
 
     def sync_logs(self) -> None:
         for name in LOGS:
-            sync(self.path / name)
+            with writing(self.path / name):
+                sync(self.path / name)
 
-    def _size(self, name: str) -> int:
-        path = self.path / name
-        return path.stat().st_size if path.exists() else 0
+    def _check_unused(self) -> None:
+        """Refuse a folder without a checkpoint, unless it is empty or holds only the start of an attempt."""
+        text = (self.path / CONFIG).read_bytes() if self.exists() else b""
+        if (
+            text.startswith(b"format: ") and b"\ndistributed:" in text
+        ):  # as sayso writes it, with every section
+            if any(self.log_sizes().values()):
+                raise UsageError(
+                    f"{self.checkpoints.root} holds no checkpoint to resume. Choose another output."
+                )
+            return
+        for path in sorted(self.path.glob("*")):
+            is_own = (
+                (path.name == _LOCK and path.stat().st_size == 0)
+                or (path == self.checkpoints.root and path.is_dir() and not any(path.iterdir()))
+                or path.name.startswith(DRAFT_PREFIX)
+            )
+            if not (is_own or path.name in _LITTER):
+                raise UsageError(
+                    f"{self.path} holds {path.name}, and no run to resume. Choose a new or empty output."
+                )
+
+    def _differences(self, config: Config) -> list[str]:
+        """The settings that make `config` another run than the stored one."""
+        stored = loading.apply(self.settings(), [])
+        free = {"model.trust_remote_code"}
+        if (
+            stored.model.truncate is None
+        ):  # so far everything has fitted, and a rule would have changed nothing
+            free.add("model.truncate")
+        if self.is_legacy and config.algorithm.cut_reply == "end":
+            free.add(_CUT_REPLY)
+        # Where a file or a model has moved, the digests say whether it is the same.
+        for key in loading.path_keys(find_factory(config.env.id)):
+            path = loading.lookup(stored, key)
+            if isinstance(path, str) and os.path.isabs(path) and not os.path.exists(path):
+                free |= {key} if loading.lookup(config, key) else set()
+
+        def differing(legacy: bool) -> list[str]:
+            old, new = (loading.defining(each, legacy=legacy) for each in (stored, config))
+            # The digests also tell one object from another.
+            objects = [key for key in old if all(OBJECT.fullmatch(str(each.get(key))) for each in (old, new))]
+            ignored = free if self.is_legacy else free.union(objects)
+            return [key for key in sorted(old | new) if old.get(key) != new.get(key) and key not in ignored]
+
+        if not (keys := differing(legacy=False)) or not differing(legacy=True):
+            return []
+        old, new = (dict(flatten(shareable(loading.recorded(each)))) for each in (stored, config))
+        return [
+            f"{key} differs"
+            if WITHHELD in (old.get(key), new.get(key)) or old.get(key) == new.get(key)
+            else f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}"
+            for key in keys
+        ]
+
+
+def default_folder(recipe: str, config: Config) -> str:
+    """The output folder of a command that names none: the one that it made before, or else a new one.
+
+    Version 0.1 spelt objects out, and its default for `algorithm.cut_reply` was "bootstrap". So a command's
+    folder may have one of several names, and a name without that key may hold a run with either value.
+    """
+    is_set = "cut_reply" in config.algorithm.model_fields_set
+    names = [
+        loading.folder_name(recipe, config, legacy=legacy, with_cut_reply=with_cut_reply)
+        for legacy in (False, True)
+        for with_cut_reply in (is_set, not is_set)
+    ]
+    for name, run in zip(names, map(RunFolder, names), strict=True):
+        if run.exists() and (
+            run.stored_cut_reply() == config.algorithm.cut_reply or (run.is_legacy and not is_set)
+        ):
+            return name
+    return names[1] if RunFolder(names[0]).exists() else names[0]
 
 
 def starting_run(config: Config) -> RunFolder | None:

@@ -1,24 +1,24 @@
 """What a user names as an agent: a run folder, an export or a bare model."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sayso.config.loading import Override, apply
+from sayso.config.loading import Override
 from sayso.config.schema import Config
 from sayso.errors import UsageError
-from sayso.runs.checkpoints import WEIGHTS, Checkpoint
-from sayso.runs.folder import CONFIG, RunFolder
+from sayso.runs.checkpoints import WEIGHTS, Checkpoint, read_json
+from sayso.runs.folder import CONFIG, RunFolder, starting_run
+from sayso.runs.identity import check_base_model, waive_accepted
+from sayso.runs.trust import stored_config
 
 # What an export needs beyond its weights to act as its run did.
 POLICY_FILE = "sayso.json"
-POLICY_FORMAT = 1
 
 # Where a run was trained says nothing about the machine that now reads it.
-HERE = {
+_HERE = {
     "workers": 1,
     "model.device": "auto",
     "distributed": {"shard": False, "offload": False, "restarts": 0},
@@ -27,47 +27,56 @@ HERE = {
 
 @dataclass
 class ModelSource:
+    """An agent's settings, and for a run the checkpoint with its weights."""
+
     config: Config
     checkpoint: Checkpoint | None = None
     which: str | int = "last"
 
-    def catch_up(self) -> Checkpoint | None:
+    def current_checkpoint(self) -> Checkpoint | None:
         """The checkpoint to read now. A run that is still training may have replaced the one first found."""
         if self.checkpoint is not None and not self.checkpoint.folder.exists():
             self.checkpoint = RunFolder(self.checkpoint.folder.parents[1]).checkpoint(self.which)
-        return self.checkpoint
+        return self.checkpoint and waive_accepted(self.checkpoint, self.config)
 
 
 def find_source(
-    source: str | os.PathLike[str], overrides: Sequence[Override] = (), which: str | int = "last"
+    source: str | os.PathLike[str],
+    overrides: Sequence[Override] = (),
+    which: str | int = "last",
+    *,
+    plays: bool = False,
 ) -> ModelSource:
-    folder = RunFolder(source)
+    """Read and check what `source` names. Its environment is imported only if the caller `plays` it."""
+    folder, runs = RunFolder(source), ["env"] if plays else []
     # Other trainers leave a config.yaml or checkpoints/ beside a model.
     is_model = any(os.path.isfile(folder.path / name) for name in ("config.json", "adapter_config.json"))
     if folder.exists() or (
         not is_model and any(map(os.path.exists, (folder.path / CONFIG, folder.checkpoints.root)))
     ):
-        config = folder.config([HERE, *overrides, {"output": folder.path}])
+        config = stored_config(
+            folder.path, folder.settings(), [_HERE, *overrides, {"output": folder.path}], runs
+        )
         checkpoint = folder.checkpoint(which)
         checkpoint.verify(WEIGHTS)
+        check_base_model(folder, config, starting_run(config))
         return ModelSource(config, checkpoint, which)
     if which != "last":
         raise UsageError(f"{source} is not a run folder, so it has no checkpoint {which!r}")
-    policy = read_policy(folder.path)
     key = "policy.kind" if source in ("random", "bot") else "model.name"
-    return ModelSource(apply(policy.get("config", {}), [{key: os.fspath(source)}, *overrides]))
+    stored = policy_settings(read_policy(folder.path).get("config", {}))
+    return ModelSource(stored_config(folder.path, stored, [{key: os.fspath(source)}, *overrides], runs))
+
+
+def policy_settings(tree: dict[str, Any]) -> dict[str, Any]:
+    """The part of a run's settings that an export holds."""
+    kept = {section: tree[section] for section in ("env", "prompt", "policy") if section in tree}
+    model = {
+        key: value for key, value in tree.get("model", {}).items() if key in ("special_tokens", "truncate")
+    }
+    return {"model": model, **kept}
 
 
 def read_policy(folder: Path) -> dict[str, Any]:
     """An export's policy file. It is empty for any other model."""
-    path = folder / POLICY_FILE
-    if not os.path.isfile(path):
-        return {}
-    try:
-        policy = json.loads(path.read_bytes())
-        version = policy["format"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} is damaged: {error}") from error
-    if version != POLICY_FORMAT:
-        raise UsageError(f"{path} has format {version}; this sayso reads {POLICY_FORMAT}. Upgrade sayso.")
-    return policy
+    return read_json(folder / POLICY_FILE) if os.path.isfile(folder / POLICY_FILE) else {}

@@ -10,11 +10,12 @@ from sayso.distributed.tensors import copy_into, full_tensor, local_part
 from sayso.errors import UsageError
 from sayso.policies.base import Policy
 from sayso.runs.checkpoints import WEIGHTS, Checkpoint
+from sayso.runs.identity import GO_ON
 from sayso.seeds import derive_seed
 
 
 def copied(tensors: Mapping[str, Tensor], group: Group) -> dict[str, Tensor]:
-    """Whole copies on the CPU of the leading worker. The others help, and keep nothing."""
+    """Gather whole copies on the main rank's CPU. The other ranks take part, and get an empty dict."""
     copies = {}
     for name, tensor in tensors.items():
         with group.exchange():
@@ -25,7 +26,7 @@ def copied(tensors: Mapping[str, Tensor], group: Group) -> dict[str, Tensor]:
 
 
 def fingerprint(agent: Policy, group: Group) -> int:
-    """Tells one starting model from another, whatever its precision or sharding."""
+    """A digest of the first numbers of each starting matrix, the same for any precision or sharding."""
     corners = {
         name: local_part(weight).flatten()[: min(weight.shape[1], 16)].bfloat16().tolist()
         for name, weight in sorted(agent.parameters().items())
@@ -38,11 +39,11 @@ def fingerprint(agent: Policy, group: Group) -> int:
 
 @torch.no_grad()
 def restore_weights(agent: Policy, checkpoint: Checkpoint, group: Group) -> None:
-    """Make the starting agent the checkpoint's."""
-    if fingerprint(agent, group) != checkpoint.state["starting_model"]:
+    """Load a checkpoint's weights and state into the policy from which its run started."""
+    if checkpoint.state["starting_model"] not in (None, fingerprint(agent, group)):
         raise UsageError(
             f"model.name no longer has the weights that {checkpoint.folder} was trained from. "
-            "Keep the run's model and policy.kind."
+            f"Keep the run's model and policy.kind, or {GO_ON}."
         )
     agent.restore(checkpoint.state["agent"])
     if checkpoint.state["update"] == 0:

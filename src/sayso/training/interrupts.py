@@ -11,13 +11,14 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @contextmanager
 def interruptible() -> Iterator[None]:
+    """Treat SIGTERM like Ctrl-C."""
     with _handled_by(signal.default_int_handler):
         yield
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A signal takes effect when the block has ended."""
+    """Delay a signal until the block has ended."""
     received = []
     with _handled_by(lambda number, frame: received.append(number)):
         yield
@@ -34,4 +35,4 @@ def _handled_by(handler: Callable[[int, FrameType | None], object]) -> Iterator[
         yield
     finally:
         for number, old in before.items():
-            signal.signal(number, old)
+            signal.signal(number, signal.SIG_DFL if old is None else old)

@@ -1,0 +1,197 @@
+"""`sayso train`: read the settings, check them, and run the trainer on each worker."""
+
+import functools
+import logging
+import os
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sayso import report
+from sayso.commands import on_workers
+from sayso.commands.checks import check_training, has_demonstrations
+from sayso.config import loading
+from sayso.config.loading import Override
+from sayso.config.schema import Config
+from sayso.config.sharing import shareable
+from sayso.envs.factory import find_factory
+from sayso.errors import SaysoError, UsageError
+from sayso.files import flatten
+from sayso.importing import is_user_file
+from sayso.runs import identity
+from sayso.runs.checkpoints import MOMENTS, WEIGHTS, Checkpoint
+from sayso.runs.folder import CONFIG, RunFolder, default_folder, starting_run
+from sayso.runs.identity import Identity
+from sayso.runs.trust import remember_secrets, stored_config
+
+if TYPE_CHECKING:
+    from sayso.distributed.group import Group
+    from sayso.training.trainer import Trainer
+
+logger = logging.getLogger("sayso")
+
+
+def train(recipe: str | os.PathLike[str], *overrides: Override | list[str], **settings: Any) -> Path:
+    """Train as `sayso train` does, or go on with the same run, and return the run folder.
+
+    Settings are "key=value" strings, dicts (nested, or with dotted keys) and keyword arguments.
+    """
+    config = training_config(recipe, loading.listed(overrides, settings))
+    folder = RunFolder(str(config.output))
+    checkpoint = folder.resumable(config)
+    if checkpoint is not None:
+        checkpoint.verify(WEIGHTS, MOMENTS)
+    inputs = check_training(config) | identity.data_digests(config)
+    start = starting_run(config) if checkpoint else RunFolder(config.model.name)
+    if checkpoint is None and start and start.exists():
+        identity.check_base_model(start, config, start)
+    now = Identity(identity.code_digests(config), inputs | identity.model_digests(config, start))
+    remember_secrets(config)
+    on_workers(functools.partial(_train_as_worker, now=now), config)
+    return folder.path
+
+
+def training_config(recipe: str | os.PathLike[str], overrides: Sequence[Override]) -> Config:
+    """The settings of a recipe or a run folder under the overrides, with the output folder named."""
+    path = loading.find_recipe(recipe)
+    run = RunFolder(path.parent)
+    if path.name == CONFIG and (os.path.isdir(recipe) or run.checkpoints.updates()):
+        config = given = _config_of_folder(run, overrides)
+    else:
+        given = loading.apply(loading.read_yaml(path), overrides)
+        config = loading.with_env_defaults(given, find_factory(given.env.id))
+    # A recipe that starts by cloning also serves another environment, which may have no expert.
+    typed = dict(flatten(loading.combine(overrides)))
+    inherited = "env.id" in typed and "algorithm.clone_updates" not in typed
+    if inherited and config.algorithm.clone_updates and not has_demonstrations(config):
+        message = "%s has no expert to clone, so algorithm.clone_updates is 0"
+        logger.warning(message, config.env.id)
+        config = loading.replaced(config, "algorithm.clone_updates", 0)
+    named = loading.replaced(
+        config, "prompt.template", given.prompt.template
+    )  # "auto" is in no folder's name
+    return loading.replaced(config, "output", config.output or default_folder(path.stem, named))
+
+
+def _config_of_folder(run: RunFolder, overrides: Sequence[Override]) -> Config:
+    """A run goes on where it now is. Nothing in it may direct a write to another place."""
+    if links := [path for path in run.path.iterdir() if path.is_symlink()]:
+        raise UsageError(f"{links[0]} is a link. Resume this run with the command that started it.")
+    stored = loading.read_yaml(run.path / CONFIG)
+    if run.exists() and run.is_legacy and isinstance(stored.get("algorithm"), dict):
+        stored["algorithm"].pop("cut_reply", None)  # version 0.1 stored its own default, which was unsound
+    here = {"output": run.path} if run.exists() else {}
+    return stored_config(run.path, stored, [here, *overrides], ["env", "algorithm"])
+
+
+def _train_as_worker(config: Config, *, now: Identity) -> None:
+    from sayso.distributed.group import join
+    from sayso.training.interrupts import interruptible
+
+    folder = RunFolder(str(config.output))
+    with interruptible(), join(config.distributed.timeout) as group, ExitStack() as resources:
+        if group.is_main:
+            resources.enter_context(folder.locked())
+        checkpoint, now, is_legacy = group.broadcast(_claim(folder, config, now) if group.is_main else None)
+        finished = checkpoint is not None and checkpoint.state["update"] == config.updates
+        # Only the trainer can compare a run of version 0.1 with its model and data.
+        trainer = None if finished and not is_legacy else _trainer(config, checkpoint, group, resources)
+        if group.is_main:
+            identity.announce_changes(folder, now)
+            now.write(folder)
+        if trainer is not None and not finished:
+            show = (
+                resources.enter_context(_watching(folder, config, trainer.update)) if group.is_main else None
+            )
+            with _noting_failure(folder):
+                trainer.run(show or (lambda metrics: None))
+        elif group.is_main:
+            folder.begin(config, checkpoint)
+            print(f"{folder.path} has all its {config.updates} updates. Raise `updates` to train on.")
+        if group.is_main:
+            try:
+                report.write_report([folder.path])
+            except SaysoError as error:  # the run itself is whole
+                logger.warning("The report was not written: %s", error)
+
+
+def _trainer(
+    config: Config, checkpoint: Checkpoint | None, group: "Group", resources: ExitStack
+) -> "Trainer":
+    """The trainer, at the start of the run or at its checkpoint."""
+    from sayso.commands.load import starting_policy
+    from sayso.training.trainer import Trainer
+
+    policy = starting_policy(config, group, reference=config.algorithm.kl > 0, is_new=checkpoint is None)
+    trainer = Trainer(config, policy, group, resources)
+    if checkpoint is None:
+        trainer.start()
+    else:
+        trainer.resume(identity.waive_accepted(checkpoint, config))
+    return trainer
+
+
+@contextmanager
+def _watching(folder: RunFolder, config: Config, done: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Give the function that shows an update's metrics, in the terminal and in the trackers."""
+    from sayso.report.progress import progress
+    from sayso.report.trackers import open_trackers
+
+    print(f"{folder.path}: {'resuming after' if done else 'starting at'} update {done}", flush=True)
+    shared = shareable(loading.recorded(config))
+    with (
+        open_trackers(config.log.trackers, folder.path, shared, done + 1) as track,
+        progress(done, config.updates, folder.path) as show,
+        _noting_state(folder, config),
+    ):
+
+        def watch(metrics: dict[str, Any]) -> None:
+            track(metrics)
+            show(metrics)
+
+        yield watch
+
+
+def _claim(folder: RunFolder, config: Config, now: Identity) -> tuple[Checkpoint | None, Identity, bool]:
+    """Under the lock: the checkpoint to go on from, the run's identity, and whether it is of version 0.1.
+
+    The folder is read again, since workers that restart after a failure find a later checkpoint.
+    """
+    checkpoint = folder.resumable(config)
+    if checkpoint is None:
+        folder.begin(config, None)
+        now.write(folder)
+        folder.keep_start(RunFolder(config.model.name))
+        return None, now, False
+    return checkpoint, identity.continued(folder, config, checkpoint, now), folder.is_legacy
+
+
+@contextmanager
+def _noting_failure(folder: RunFolder) -> Iterator[None]:
+    """Record an error in the user's code, so that the run resumes once that code is mended."""
+    try:
+        yield
+    except Exception as error:
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        if (isinstance(error, UsageError) or any(map(is_user_file, files))) and not folder.is_legacy:
+            with suppress(SaysoError):
+                noted = Identity.read(folder)
+                noted.failed = True
+                noted.write(folder)
+        raise
+
+
+@contextmanager
+def _noting_state(folder: RunFolder, config: Config) -> Iterator[None]:
+    """Leave out of the run's identity whatever training itself changes in the user's objects."""
+    before = identity.code_digests(config)
+    try:
+        yield
+    finally:
+        with suppress(SaysoError):
+            after, noted = identity.code_digests(config), Identity.read(folder)
+            if changing := [path for path in before if after.get(path) != before[path]]:
+                noted.code |= dict.fromkeys(changing)
+                noted.write(folder)

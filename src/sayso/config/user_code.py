@@ -1,0 +1,224 @@
+"""Digests of the user's own code, and of the helpers and constants that it reaches.
+
+Code is read as bytecode, so comments, docstrings and line numbers do not count, and no source file is needed.
+"""
+
+import dis
+import functools
+import hashlib
+import importlib
+import itertools
+import math
+import numbers
+import re
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from importlib.util import resolve_name
+from pathlib import PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from sayso.importing import is_user_code, is_user_file, module_files
+
+_MUTATORS = {
+    *("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "move_to_end"),
+    *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "shuffle"),
+}
+_VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_ARRAY_SAMPLE = 65_536
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+class UserCode:
+    """Walks from some values through the user's functions, classes and objects. Libraries count by name.
+
+    Attributes:
+        digests: one for each thing reached, under the path that led to it: "reward > helper > LIMIT".
+        mutated: what the code itself changes, such as counters and caches, which therefore has no digest.
+            A variable is "name", an attribute ".name", and an attribute that methods assign "self.name".
+    """
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self.mutated: set[str] = set()
+        self._mentioned: set[str] = set()  # names and strings in the code
+        self._used_whole: set[str] = set()  # variables and attributes that are not only indexed by a literal
+        known = None
+        # Which attributes count depends on the code that has been found, and they may lead to more code.
+        while known != (known := (len(self.mutated), len(self._mentioned), len(self._used_whole))):
+            self.digests: dict[str, str] = {}
+            self._seen: dict[int, tuple[str, Any]] = {}
+            for path, value in roots.items():
+                self.digests[path] = digest(self._text(value, path))
+
+    def _add(self, path: str, name: str, value: Any) -> None:
+        if name in self.mutated:
+            return
+        if isinstance(value, dict) and name.lstrip(".") in self._mentioned and name not in self._used_whole:
+            # Of a script's dict of settings, only the entries that this code reads.
+            value = {
+                key: each for key, each in value.items() if type(key) is not str or key in self._mentioned
+            }
+        path = f"{path} > {name.lstrip('.')}"
+        self.digests[path] = digest(self._text(value, path))
+
+    def _text(self, value: Any, path: str) -> str:
+        if isinstance(value, Enum):
+            return f"{value.name}={self._text(value.value, path)}"
+        if isinstance(value, str | bytes | numbers.Number | range | PurePath | None):
+            return repr(value)
+        if isinstance(value, re.Pattern):
+            return repr((value.pattern, value.flags))
+        if isinstance(value, set | frozenset):
+            return repr(sorted(self._text(each, path) for each in value))
+        if id(value) in self._seen:
+            return f"as {self._seen[id(value)][0]}"
+        if not isinstance(value, tuple):  # whether equal tuples are one object is the interpreter's choice
+            self._seen[id(value)] = path, value
+        if isinstance(value, FunctionType):
+            return self._function(value, path)
+        if isinstance(value, type):
+            return self._class(value, path)
+        if isinstance(value, ModuleType):
+            if is_user_code(value):
+                self._attributes(value, path)
+            return value.__name__
+        return self._object(value, path)
+
+    def _object(self, value: Any, path: str) -> str:
+        kind = self._text(type(value), f"{path} > its class")
+        if is_user_code(type(value)) or isinstance(value, SimpleNamespace | Namespace):
+            self._attributes(value, path)
+        parts: Any = ()
+        if isinstance(value, dict):
+            # Sorted, since a dict that was built from a set has another order in each process.
+            parts = sorted(((self._text(k, path), v) for k, v in value.items()), key=lambda item: item[0])
+        elif isinstance(value, list | tuple):
+            parts = value
+        elif isinstance(value, functools.partial):
+            parts = value.func, value.args, value.keywords
+        elif isinstance(value, MethodType):
+            parts = value.__func__, value.__self__
+        elif isinstance(value, property):
+            parts = (value.fget,)
+        elif isinstance(value, functools.cached_property):
+            parts = (value.func,)
+            self.mutated.add(f"self.{value.attrname}")
+        elif hasattr(type(value), "tolist") and hasattr(type(value), "reshape"):
+            step = 1 + math.prod(value.shape) // _ARRAY_SAMPLE
+            parts = tuple(value.shape), value.reshape(-1)[::step].tolist()
+        elif isinstance(value, staticmethod | classmethod) or "__wrapped__" in _own_fields(value):
+            parts = (value.__wrapped__,)
+        return kind + repr([self._text(part, f"{path}[{index}]") for index, part in enumerate(parts)])
+
+    def _attributes(self, owner: Any, path: str) -> None:
+        fields = _own_fields(owner)
+        fields |= fields.get("_modules", {}) | fields.get("_parameters", {})  # where torch keeps a module's
+        for name in sorted(self._mentioned & fields.keys()):
+            assigned = name if isinstance(owner, ModuleType) else f"self.{name}"
+            if not name.startswith("__") and assigned not in self.mutated:
+                self._add(path, f".{name}", fields[name])
+
+    def _class(self, kind: type, path: str) -> str:
+        if not is_user_code(kind):
+            return kind.__name__
+        # Pickling a class for a worker may order its members anew.
+        for name, member in sorted(vars(kind).items()):
+            is_method = isinstance(member, FunctionType) or not (name.startswith("__") or name == "_abc_impl")
+            if is_method:
+                self._add(path, f".{name}", member)
+        methods = sorted(name for name, member in vars(kind).items() if isinstance(member, FunctionType))
+        return repr([methods, [self._text(base, f"{path} > {base.__name__}") for base in kind.__bases__]])
+
+    def _function(self, function: FunctionType, path: str) -> str:
+        code, captured = function.__code__, {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not assigned yet
+                captured[name] = cell.cell_contents
+        if not is_user_code(function):
+            # A library's decorator may hold the user's function.
+            held = [
+                each for each in captured.values() if isinstance(each, FunctionType) and is_user_code(each)
+            ]
+            return function.__name__ + self._text(held, path)
+        instructions = list(self._read(code, code))
+        names = dict.fromkeys(each.argval for each in instructions if each.opname in _VARIABLE_LOADS[:2])
+        reached = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        defaults = dict(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]))  # noqa: B905
+        reached |= captured | defaults | (function.__kwdefaults__ or {}) | _imported(function, instructions)
+        for name, value in reached.items():
+            if not name.startswith("__"):
+                self._add(path, name, value)
+        return repr([code.co_argcount, *map(_instruction_text, instructions)])
+
+    def _read(self, code: CodeType, outermost: CodeType) -> Iterator[dis.Instruction]:
+        """The instructions of a function and of those defined in it. Notes what they mention and change."""
+        instructions = [each for each in dis.get_instructions(code) if each.opname != "NOP"]
+        # The last name of each expression, by where that starts: `self.cache[key]` has ".cache".
+        subjects: dict[object, str] = {}
+        for index, each in enumerate(instructions):
+            yield each
+            name, start = each.argval, each.positions and (each.positions.lineno, each.positions.col_offset)
+            if isinstance(name, CodeType):
+                yield from self._read(name, outermost)
+            self._mentioned.update(x for x in (name if type(name) is tuple else [name]) if type(x) is str)
+            is_attribute = each.opname in _ATTRIBUTE_LOADS
+            changed = None
+            if each.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") or (is_attribute and name in _MUTATORS):
+                changed = subjects.get(start)
+            elif each.opname == "STORE_ATTR":
+                changed = f"self.{name}" if subjects.get(start) in (None, "self") else f".{name}"
+            elif each.opname == "STORE_GLOBAL" or (
+                each.opname == "STORE_DEREF" and name in outermost.co_freevars
+            ):
+                changed = name
+            if changed and not (changed.startswith(("self.", ".")) and code.co_name.endswith("init__")):
+                self.mutated.add(changed)
+            if (
+                is_attribute
+                or each.opname in _VARIABLE_LOADS
+                or (each.opname == "LOAD_FAST" and name == "cls")
+            ):
+                subjects[start] = f".{name}" if is_attribute else name
+                if [later.opname for later in instructions[index + 1 : index + 3]] != [
+                    "LOAD_CONST",
+                    "BINARY_SUBSCR",
+                ]:
+                    self._used_whole.add(subjects[start])
+            elif each.opname.startswith("LOAD_FAST"):
+                self._used_whole.add(str(name))
+
+
+def _own_fields(value: Any) -> dict[str, Any]:
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    fields = dict(vars(value)) if hasattr(value, "__dict__") else {}
+    return fields | {name: getattr(value, name, None) for name in slots if is_user_code(type(value))}
+
+
+def _instruction_text(instruction: dis.Instruction) -> str:
+    value = instruction.argval
+    if isinstance(value, frozenset):
+        value = sorted(map(repr, value))
+    if isinstance(value, CodeType) or instruction.opcode in dis.hasjrel:
+        value = getattr(value, "co_argcount", instruction.arg)
+    return f"{instruction.opname} {value!r}"
+
+
+def _imported(function: FunctionType, instructions: list[dis.Instruction]) -> dict[str, ModuleType]:
+    """The user's modules that a function imports in its body, whether or not it has run yet."""
+    modules = {}
+    plain = [each for each in instructions if each.opname != "EXTENDED_ARG"]
+    for index, each in enumerate(plain):
+        if each.opname == "IMPORT_NAME":
+            level, members = plain[index - 2].argval, plain[index - 1].argval or ()
+            for member in itertools.chain([""], (f".{member}" for member in members)):
+                with suppress(Exception):  # the function itself reports a module that cannot be imported
+                    name = resolve_name("." * level + each.argval, function.__globals__.get("__package__"))
+                    if all(map(is_user_file, module_files(name))):
+                        modules[name + member] = importlib.import_module(name + member)
+    return modules
