@@ -37,15 +37,15 @@ def test_samples_of_one_prompt_are_divided():
 
 
 def test_a_growing_history_stays_with_its_cache():
-    homes, histories = CacheAffinity(continues=True), [[n] * 50 for n in range(4)]
-    assert divide(batch_of(histories), 2, distinct_tokens, homes=homes) == [[0, 1], [2, 3]]
+    affinity, histories = CacheAffinity(continues=True), [[n] * 50 for n in range(4)]
+    assert divide(batch_of(histories), 2, distinct_tokens, affinity=affinity) == [[0, 1], [2, 3]]
     longer = batch_of([[*history, 9] for history in histories[1:]] + [[7] * 5])
     assert divide(longer, 2, distinct_tokens) == [[0, 1], [2, 3]]
-    assert divide(longer, 2, distinct_tokens, homes=homes) == [[0, 3], [1, 2]]
+    assert divide(longer, 2, distinct_tokens, affinity=affinity) == [[0, 3], [1, 2]]
 
 
 def test_histories_with_one_beginning_do_not_pile_up_on_one_worker():
-    homes = CacheAffinity(continues=True)
-    divide(batch_of([[0] * 4]), 2, distinct_tokens, homes=homes)
+    affinity = CacheAffinity(continues=True)
+    divide(batch_of([[0] * 4]), 2, distinct_tokens, affinity=affinity)
     grown = batch_of([[0] * 4 + [n] * 20 for n in range(1, 9)])
-    assert [len(share) for share in divide(grown, 2, distinct_tokens, homes=homes)] == [4, 4]
+    assert [len(share) for share in divide(grown, 2, distinct_tokens, affinity=affinity)] == [4, 4]

@@ -3,7 +3,7 @@ import tempfile
 import pytest
 import torch
 
-from sayso.distributed import shared_memory, tensors
+from sayso.distributed import tensors
 from sayso.distributed.group import join
 from sayso.distributed.launch import run_workers
 
@@ -21,7 +21,7 @@ def gradient(rank, index, dtype):
 
 
 def exchange(folder):
-    shared_memory.CELLS, tensors.BUCKET, tempfile.tempdir = 250, 10, folder  # so that it takes several rounds
+    tensors.CELLS, tensors.BUCKET, tempfile.tempdir = 250, 10, folder  # so that it takes several rounds
     found = {}
     with join(60) as group:
         for dtype in (torch.float32, torch.float64):  # through shared memory, and through gloo
@@ -30,18 +30,18 @@ def exchange(folder):
                 weight.grad = gradient(group.rank, index, dtype)
             tensors.sum_gradients(weights, group)
             tensors.copy_from_main(weights, group)
-            found[dtype] = weights, [weight.grad for weight in weights], tensors.gradient_norm(weights, group)
-        return group.gather(found), shared_memory.shared_table(group) is not None
+            found[dtype] = weights, [weight.grad for weight in weights]
+        return group.gather(found), tensors.shared_table(group) is not None
 
 
-def test_gradients_are_summed_and_weights_follow_the_leader(tmp_path):
+@pytest.mark.slow
+def test_gradients_are_summed_and_weights_follow_rank_0(tmp_path):
     workers, shared = run_workers(exchange, str(tmp_path), workers=3)
     assert shared
     assert not list(tmp_path.iterdir())
-    for dtype, (weights, sums, norm) in workers[2].items():
+    for dtype, (weights, sums) in workers[2].items():
         parts = [[gradient(rank, index, dtype) for rank in range(3)] for index in range(5)]
         expected = [sum(part for part in row if part is not None) for row in parts]
         torch.testing.assert_close(sums, [*expected, None])
-        assert norm == pytest.approx(torch.cat([total.flatten() for total in expected]).norm().item())
         assert all((weight == 1).all() for weight in weights)
     torch.testing.assert_close(workers[0], workers[2], atol=0, rtol=0)

@@ -59,7 +59,7 @@ def _write(source: ModelSource, folder: Path, adapter: bool) -> None:
     from safetensors.torch import save_file
 
     from sayso.commands.load import language_policy
-    from sayso.model.merging import merged
+    from sayso.model.adapters import merged
 
     agent = language_policy(source)
     (agent.lm.model if adapter else merged(agent.lm.model)).save_pretrained(folder)

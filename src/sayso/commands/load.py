@@ -12,7 +12,7 @@ from sayso.config.schema import Config
 from sayso.distributed.group import Group
 from sayso.envs.contract import View, read_reset
 from sayso.errors import UsageError
-from sayso.model.merging import merged
+from sayso.model.adapters import merged
 from sayso.policies.base import Policy
 from sayso.policies.language import LanguagePolicy
 from sayso.runs.folder import RunFolder, starting_run

@@ -24,7 +24,7 @@ from sayso.distributed.rendezvous import backend
 from sayso.distributed.tensors import copy_from_main, is_sharded, local_part
 from sayso.errors import UsageError
 from sayso.model.packing.network import Network
-from sayso.model.parallel import Parallel, local_calls
+from sayso.model.parallel import Parallel, divide_gradients, local_calls
 
 
 def meta_copy(model: Any) -> Any:
@@ -85,7 +85,7 @@ class Fsdp(DataParallel):
     def reduce_gradients(self, parameters: Sequence[Tensor], count: float) -> None:
         super().reduce_gradients([p for p in parameters if not is_sharded(p)], count)
         # FSDP has already averaged the shards' gradients over the ranks.
-        Parallel.reduce_gradients(self, [p for p in parameters if is_sharded(p)], count / self.size)
+        divide_gradients([p for p in parameters if is_sharded(p)], count / self.size)
 
     def gradient_norm(self, parameters: Sequence[Tensor]) -> float:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]

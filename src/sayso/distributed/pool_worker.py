@@ -1,4 +1,4 @@
-"""The workers' side of a pool: the objects that it holds, and what may be asked of them."""
+"""The workers' side of a pool: it holds the models and optimisers, and runs the pool's requests."""
 
 import functools
 from collections.abc import Callable
@@ -23,7 +23,7 @@ FACTS = ("tokenizer", "layout", "precision", "hidden_size", "window", "end_token
 
 @dataclass(frozen=True)
 class Held:
-    """Stands for an object that lives in the workers."""
+    """A handle to an object that lives in the workers."""
 
     number: int
 
@@ -31,7 +31,7 @@ class Held:
 class Server:
     def __init__(self, group: Group, resources: ExitStack) -> None:
         self.group = group
-        self._resources = resources  # keeps the team together for the life of the process
+        self._resources = resources  # keeps the process group open for the life of the process
         self._objects: dict[Held, Any] = {}
         self._frozen: dict[Held, list[Any]] = {}
 
@@ -69,7 +69,7 @@ class Server:
     def update(
         self, held: Held, contexts: Any, candidates: Any, loss: LossFunction, stepper: Held, **options: Any
     ) -> dict[str, float]:
-        """A loss that raises on any worker stops the step on all, so that the pool lives on unharmed."""
+        """Update the model. If the loss raises on any worker, no worker steps, and the pool stays usable."""
         failures: list[Failure] = []
 
         def guarded(out: Output, indices: list[int]) -> Loss:
@@ -137,7 +137,7 @@ class Server:
 
 
 class Refusal(Exception):
-    """A failure that every worker has agreed on."""
+    """A failure that all workers raise together, so that none is left waiting."""
 
 
 @functools.cache
@@ -147,7 +147,7 @@ def _server(timeout: float) -> Server:
 
 
 def serve(timeout: float, request: str, args: tuple[Any, ...], options: dict[str, Any]) -> bytes | None:
-    """Worker 0 answers for all."""
+    """Run one request of the pool. Worker 0 returns the result for all."""
     server = _server(timeout)
     method: Callable[..., Any] = getattr(server, request)
     try:

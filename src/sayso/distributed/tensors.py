@@ -1,11 +1,15 @@
-"""Weights, gradients and optimiser moments, whether whole or in shards.
+"""Gathering, copying and summing weights, gradients and optimiser state, whether whole or sharded.
 
-With shards these are collective: every worker must call them for the same tensors in the same order.
+A function that gathers or sums is collective: every rank must call it for the same tensors in the same order.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,9 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sayso.distributed.group import Group
-from sayso.distributed.shared_memory import shared_table
+from sayso.distributed.ranks import is_loopback
 
 BUCKET = 2**23  # numbers in one exchange: few round trips, and a bounded copy
+CELLS = 2**24  # numbers in shared memory: 64 MiB, however many ranks there are
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -23,7 +28,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """What this worker holds of a tensor, sharing its memory."""
+    """This rank's part of a tensor, sharing its memory."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
@@ -36,7 +41,7 @@ def full_tensor(tensor: Any) -> Tensor:
 
 
 def copy_into(tensor: Any, full: Tensor) -> None:
-    """Overwrites a tensor, or this worker's shard of it, from the whole. This one needs no other worker."""
+    """Overwrite a tensor, or this rank's shard of it, from the whole. No other rank is needed."""
     if tensor.shape != full.shape:
         raise ValueError(f"cannot copy a tensor of shape {tuple(full.shape)} into {tuple(tensor.shape)}")
     if is_sharded(tensor):
@@ -84,9 +89,9 @@ def load_optimizer_state(
 
 
 def sum_gradients(parameters: Iterable[Tensor], group: Group) -> None:
-    """Gives every worker the sum of all workers' gradients. Divide the loss by the whole batch's count.
+    """Give every rank the sum of all ranks' gradients.
 
-    A parameter that no worker used keeps no gradient, as in one process. Shards are summed already.
+    A parameter that no rank used keeps no gradient, as in one process. Shards are left to FSDP.
     """
     if group.size == 1:
         return
@@ -102,7 +107,7 @@ def sum_gradients(parameters: Iterable[Tensor], group: Group) -> None:
     if plain and (table := shared_table(group)):
         table.sum(gradients)
     else:
-        _exchange(gradients, group, dist.all_reduce)
+        _in_buckets(gradients, group, dist.all_reduce)
     for parameter in whole:
         # Fused optimisers pair a weight with its gradient by their places in memory.
         if parameter.grad is not None and not parameter.is_contiguous():
@@ -110,13 +115,13 @@ def sum_gradients(parameters: Iterable[Tensor], group: Group) -> None:
 
 
 def copy_from_main(tensors: Iterable[Tensor], group: Group) -> None:
-    """Overwrites every worker's whole tensors with those of worker 0."""
+    """Overwrite every rank's unsharded tensors with those of rank 0."""
     if group.size > 1:
         whole = [tensor.detach() for tensor in tensors if not is_sharded(tensor)]
-        _exchange(whole, group, functools.partial(dist.broadcast, group_src=0))
+        _in_buckets(whole, group, functools.partial(dist.broadcast, group_src=0))
 
 
-def _exchange(tensors: list[Tensor], group: Group, collective: Callable[..., Any]) -> None:
+def _in_buckets(tensors: list[Tensor], group: Group, collective: Callable[..., Any]) -> None:
     for bucket in _buckets(tensors):
         # A model that is split over several GPUs exchanges through its first.
         on_gpu = bucket[0].is_cuda
@@ -140,3 +145,61 @@ def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
             bucket.append(tensor)
             held += tensor.numel()
         yield bucket
+
+
+class SharedTable:
+    """Sums CPU tensors in memory that one machine's ranks share, which is faster than gloo's sockets.
+
+    The table has a row for each rank, and a last one for their sum.
+    """
+
+    def __init__(self, group: Group, path: str) -> None:
+        self._group = group
+        cells = torch.from_file(path, True, CELLS - CELLS % (group.size + 1), dtype=torch.float32)
+        self._rows = cells.view(group.size + 1, -1)
+
+    def sum(self, tensors: Sequence[Tensor]) -> None:
+        """Replace contiguous float32 tensors by their sums over all ranks, with the same bits on each."""
+        group = self._group
+        for pieces in _rounds(tensors, self._rows.shape[1]):
+            sizes = [len(piece) for piece in pieces]
+            rows = self._rows[:, : sum(sizes)]
+            torch.cat(pieces, out=rows[group.rank])
+            group.barrier()
+            own = rows.tensor_split(group.size, dim=1)[group.rank]
+            torch.add(own[0], own[1], out=own[-1])
+            for row in own[2:-1]:
+                own[-1] += row
+            group.barrier()
+            for piece, total in zip(pieces, rows[-1].split(sizes), strict=True):
+                piece.copy_(total)
+
+
+@functools.lru_cache(1)
+def shared_table(group: Group) -> SharedTable | None:
+    """The group's table, or None if it spans machines. The file is removed once all ranks have mapped it."""
+    if not is_loopback(group.info.host):
+        return None
+    with ExitStack() as files:
+        path = ""
+        if group.is_main:
+            file = files.enter_context(tempfile.NamedTemporaryFile(prefix="sayso-"))
+            file.write(bytes(4 * CELLS))
+            file.flush()
+            path = file.name
+        machine, path = group.broadcast((socket.gethostname(), path))
+        table = SharedTable(group, path) if machine == socket.gethostname() and os.path.exists(path) else None
+        return table if all(group.gather(table is not None)) else None
+
+
+def _rounds(tensors: Sequence[Tensor], width: int) -> Iterator[list[Tensor]]:
+    pieces: list[Tensor] = []
+    room = width
+    for piece in (piece for tensor in tensors for piece in tensor.view(-1).split(width)):
+        if len(piece) > room:
+            yield pieces
+            pieces, room = [], width
+        pieces.append(piece)
+        room -= len(piece)
+    if pieces:
+        yield pieces

@@ -1,9 +1,10 @@
-"""Choosing which weights train: LoRA, the top blocks, and the reference that shares the rest."""
+"""Choosing which weights train: adding, checking and merging adapters, and freezing layers."""
 
 import copy
 import importlib.util
 import logging
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, fields
@@ -14,9 +15,9 @@ from torch import nn
 
 from sayso.errors import UsageError, suggest
 from sayso.importing import import_extra
-from sayso.model.packing.hf_forward import Runner
+from sayso.model.hub import reading
+from sayso.model.packing.hf_forward import Runner, patched
 from sayso.model.packing.model_parts import ModelParts, blocks_of
-from sayso.model.packing.patches import patched
 
 Layers = dict[str, list[nn.Module]]  # an adapter's layers, by the name that the user knows them by
 
@@ -133,16 +134,16 @@ def target_layers(model: Any, targets: str | Sequence[str] | None) -> Layers:
     """
     if not targets or isinstance(targets, str):
         return layers_by_kind(model) if targets and targets != "all-linear" else {}
-    layers, config, found = _adapter_layers(model), model.active_peft_config, {}
-    kept = {
-        *(getattr(config, "target_modules", None) or ()),
-        *(getattr(config, "modules_to_save", None) or ()),
-    }
+    layers, configs, found = _adapter_layers(model), model.peft_config.values(), {}
+
+    def listed(*keys: str) -> list[str]:
+        return [name for config in configs for key in keys for name in getattr(config, key, None) or ()]
+
     for target in targets:
         if matches := [layer for name, layer in layers.items() if f".{name}".endswith(f".{target}")]:
             found[target] = matches
         # PEFT renames the targets of fused experts, and adapts them as parameters.
-        elif target in kept or not getattr(config, "target_parameters", None):
+        elif target in listed("target_modules", "modules_to_save") or not listed("target_parameters"):
             known = {name.rpartition(".")[2] for name, _ in model.named_modules()}
             raise UsageError(f"The adapter's target {target!r} matches no layer.{suggest(target, known)}")
     return found
@@ -213,6 +214,39 @@ def keep_quantized_layout(model: nn.Module) -> None:
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 
+def merged(model: Any) -> Any:
+    """A plain, trainable transformers model with any adapter added in. `model` cannot be used afterwards."""
+    if getattr(model, "is_quantized", False):
+        model = _dequantized(model)  # merging into 4-bit weights would round the adapter away
+    # An adapter on one of two tied layers must not be merged into both.
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    for layer in (module.base_layer for module in model.modules() if hasattr(module, "base_layer")):
+        if uses[id(getattr(layer, "weight", None))] > 1:
+            layer.weight = nn.Parameter(layer.weight.detach().clone())
+    return (model.merge_and_unload() if hasattr(model, "merge_and_unload") else model).requires_grad_()
+
+
+@torch.no_grad()
+def _dequantized(model: Any) -> Any:
+    """A float32 copy of a quantised model and its adapter."""
+    peft, base = import_peft(), ModelParts(model).base
+    with reading("model", base.name_or_path):
+        plain = type(base).from_pretrained(base.name_or_path, dtype=torch.float32)
+    if model is not base:
+        config = copy.deepcopy(model.active_peft_config)
+        config.fan_in_fan_out = _has_conv1d(plain)
+        plain = peft.get_peft_model(plain, config)
+    for name, target in plain.named_modules():
+        source = model.get_submodule(name)
+        for kind, weight in target.named_parameters(recurse=False):
+            values = getattr(source, kind)
+            if hasattr(values, "quant_state"):
+                values = peft.utils.integrations.dequantize_module_weight(source)
+                values = values.T if _has_conv1d(target) else values
+            weight.copy_(values)
+    return plain
+
+
 def check_blocks(model_parts: ModelParts, count: int) -> None:
     most = len(blocks_of(model_parts.decoder))
     if not hasattr(count, "__index__") or not 0 <= count <= most:
@@ -241,7 +275,7 @@ def freeze_vocabulary(model_parts: ModelParts) -> None:
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:
-    """A copy that holds the same tensors where they are frozen, and snapshots of the others."""
+    """A frozen copy of a model, which shares the tensors that were frozen already."""
     shared: list[Any] = [parameter for parameter in model.parameters() if not parameter.requires_grad]
     shared += [parameter.quant_state for parameter in shared if hasattr(parameter, "quant_state")]
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Choosing devices and precision by asking the hardware."""
+"""Choosing devices and precision from what the hardware supports."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +43,7 @@ def _resolve_one(name: Device) -> torch.device:
 
 
 def choose_precision(precision: str, devices: Sequence[torch.device]) -> str:
-    """bfloat16 only where it is native. Emulated, it is many times slower than float32."""
+    """Resolve "auto" to bfloat16 only where it is native. Emulated, it is much slower than float32."""
     if precision != "auto":
         return precision
     return "bfloat16" if all(map(_has_bfloat16, devices)) else "float32"
@@ -62,7 +62,7 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 def device_map(model: Any, devices: Sequence[torch.device]) -> dict[str, Any]:
-    """An even spread of the model's blocks over the devices."""
+    """Assign the model's blocks evenly to the devices."""
     from accelerate import infer_auto_device_map
     from accelerate.utils import get_balanced_memory, get_max_memory
 

@@ -75,7 +75,7 @@ class Sample:
 
 
 class Generator:
-    """Extends samples until each has a reason to stop."""
+    """Samples a token at a time until every sample has ended."""
 
     def __init__(
         self, network: Network, token_rules: TokenRules, sampling: Sampling, budget: int, cache: KVCache
@@ -97,7 +97,7 @@ class Generator:
         return [self._result(sample) for sample in samples]
 
     def _groups(self, samples: Sequence[Sample]) -> list[list[Sample]]:
-        """Samples that advance together: as many as the cache and one chunk of logits have room for."""
+        """Group the samples that advance together: as many as fit the cache and one chunk of logits."""
         config = self.network.model_parts.config
         token_bytes = 8 * getattr(config, "hidden_size", 1024) * max(len(self.network.model_parts.blocks), 1)
         on_cpu = self.network.runner.device.type == "cpu"

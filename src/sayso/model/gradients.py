@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sayso.errors import UsageError
-from sayso.model.parallel import Parallel
+from sayso.model.parallel import Parallel, divide_gradients
 from sayso.model.types import Loss
 
 Sums = dict[str, tuple[float, float]]  # a sum and a count, for "loss" and each statistic
@@ -56,6 +56,23 @@ class GradientStep:
         self.parallel.backward(loss.total if loss.total.requires_grad and loss.count else None)
         _add(self._sums, {**loss.stats, "loss": (loss.total, loss.count)})
 
+    def apply(self, divisor: float = 1) -> None:
+        """Clip the gradients that the weights hold now, step unless they are not finite, and clear them.
+
+        Leaving the block calls this. It can also end several blocks that had no optimiser.
+        """
+        assert self.optimizer is not None
+        trained = parameters_of(self.optimizer)
+        divide_gradients(trained, divisor)
+        norm = self.parallel.gradient_norm(trained)
+        if math.isfinite(norm):
+            with self.parallel.stepping():
+                if self.max_norm is not None and norm > self.max_norm:
+                    nn.utils.clip_grads_with_norm_(trained, self.max_norm, torch.tensor(norm), foreach=False)
+                self.optimizer.step()
+        take_gradients([*trained, *self._reachable.values()])
+        self.stats |= {"grad_norm": norm, "skipped": float(not math.isfinite(norm))}
+
     @contextmanager
     def _run(self) -> Iterator[None]:
         optimizer, parallel = self.optimizer, self.parallel
@@ -77,14 +94,12 @@ class GradientStep:
                 take_gradients(touched)
             if optimizer:
                 self._warn_if_left_out(trained)
-                self.stats |= clip_and_step(optimizer, self.max_norm, parallel)
+                self.apply()
         except BaseException:
             take_gradients(touched)
             raise
         finally:
-            if optimizer:
-                take_gradients(touched)
-            else:
+            if not optimizer:
                 add_gradients(touched, earlier)
 
     def _warn_if_left_out(self, trained: Sequence[Tensor]) -> None:
@@ -96,18 +111,6 @@ class GradientStep:
         ):
             message = "The loss trains weights that the optimiser lacks. Was it built before them?"
             warnings.warn(message, stacklevel=5)
-
-
-def clip_and_step(optimizer: Optimizer, max_norm: float | None, parallel: Parallel) -> dict[str, float]:
-    """Step on the gradients that the optimiser's weights hold, unless they are not finite."""
-    parameters = parameters_of(optimizer)
-    norm = parallel.gradient_norm(parameters)
-    if math.isfinite(norm):
-        with parallel.stepping():
-            if max_norm is not None and norm > max_norm:
-                nn.utils.clip_grads_with_norm_(parameters, max_norm, torch.tensor(norm), foreach=False)
-            optimizer.step()
-    return {"grad_norm": norm, "skipped": float(not math.isfinite(norm))}
 
 
 def make_optimizer(

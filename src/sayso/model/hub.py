@@ -24,11 +24,11 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vo
 
 @contextmanager
 def reading(what: str, name: Name) -> Iterator[None]:
-    """Show no progress bars, and turn a failure into one message."""
+    """Load files without progress bars, and turn a failure into one message."""
     shown = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
     loader = logging.getLogger("transformers.modeling_utils")
-    loader.addFilter(_is_news)
+    loader.addFilter(_is_worth_showing)
     try:
         yield
     except UsageError:
@@ -39,13 +39,13 @@ def reading(what: str, name: Name) -> Iterator[None]:
             cause = "it comes with code of its own, which runs only with trust_remote_code=True."
         raise UsageError(f"Cannot load the {what} {os.fspath(name)!r}: {cause}") from error
     finally:
-        loader.removeFilter(_is_news)
+        loader.removeFilter(_is_worth_showing)
         if shown:
             transformers_logging.enable_progress_bar()
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """flan-t5's config ties weights that differ. transformers rightly keeps both, and warns each time."""
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """Hide the harmless warning that flan-t5's config ties weights that differ."""
     return "we will NOT tie them" not in record.getMessage()
 
 

@@ -99,7 +99,7 @@ class LanguageModel:
 
     @contextmanager
     def frozen(self) -> Iterator["LanguageModel"]:
-        """Promise that the weights stand still, so that calls without gradients reuse earlier work."""
+        """Promise not to change the weights in this block, so that calls without gradients can be cached."""
         outer = self._cache
         self._cache = outer or KVCache(self.cache_mb * 2**20)
         try:
@@ -269,13 +269,13 @@ class LanguageModel:
         return [samples[row] for samples, row in places]
 
     def _prompts(self, contexts: Sequence[Text], max_new_tokens: int) -> list[Ids]:
-        """Truncation, where it is chosen, makes room for the new tokens in up to half the window."""
+        """Encode contexts for sampling. Truncation leaves up to half the window for the new tokens."""
         check_contexts(contexts)
         room = min(max_new_tokens, self.window // 2) if self.window and self.token_rules.truncate else 1
         return [self.token_rules.encode(context, room=room)[0] for context in contexts]
 
     def seeds(self, contexts: Sequence[Text], seed: Seed, max_new_tokens: int = 32) -> list[int]:
-        """The seed that `generate` gives each context, for whoever splits a call into several."""
+        """The seed that `generate` gives each context, for a caller that splits a call into several."""
         return context_seeds(self._prompts(contexts, max_new_tokens), seed)
 
     def token_cost(self, batch: Sequence[Encoded]) -> int:

@@ -31,6 +31,12 @@ def calls_are_local() -> bool:
     return _LOCAL.get()
 
 
+def divide_gradients(parameters: Sequence[Tensor], divisor: float) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None and divisor != 1:
+            parameter.grad.div_(divisor)
+
+
 class Parallel:
     """One process that does all the work. `DataParallel` and `Fsdp` override what differs for several."""
 
@@ -65,9 +71,7 @@ class Parallel:
 
     def reduce_gradients(self, parameters: Sequence[Tensor], count: float) -> None:
         """Sum the gradients over ranks, and divide them by `count`."""
-        for parameter in parameters:
-            if parameter.grad is not None and count != 1:
-                parameter.grad.div_(count)
+        divide_gradients(parameters, count)
 
     def gradient_norm(self, parameters: Sequence[Tensor]) -> float:
         return float(nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None]))

@@ -38,7 +38,7 @@ def log_softmax_with_temperature(logits: Tensor, temperature: float) -> Tensor:
 
 
 def penalise(logits: Tensor, seen: Mapping[int, Sequence[int]], penalty: float) -> None:
-    """In place: each row's logits of the tokens it has seen are divided, or multiplied where negative."""
+    """Apply transformers' repetition penalty, in place, to the tokens that each row has seen."""
     for row, tokens in seen.items():
         repeated = [token for token in set(tokens) if token < logits.shape[1]]
         before = logits[row, repeated]

@@ -45,7 +45,7 @@ def score_batch(
     cache: KVCache | None = None,
     bounded: bool = False,
 ) -> Output:
-    """Run a batch in packs of `budget` tokens. If `bounded`, several packs do not keep their activations."""
+    """Score a batch in packs of `budget` tokens. If `bounded`, several packs recompute their activations."""
     if not batch:
         reduced = [*request.reduce, *(["kl"] if request.kl_to else [])]
         heads: dict[str, Any] = {name: [] for name in request.token_heads}
@@ -71,7 +71,7 @@ def score_batch(
 def score_with_reuse(
     network: Network, batch: Sequence[Encoded], request: Request, budget: int, cache: KVCache
 ) -> Output:
-    """Answer from earlier results where there are any."""
+    """Like `score_batch`, but take from the cache the results that it holds."""
     if request.reduce or request.kl_to or not batch:
         return score_batch(network, batch, request, budget, cache)
     options = (request.temperature, request.heads, request.token_heads)
@@ -117,7 +117,7 @@ class Pack:
         return columns
 
     def _vocabulary(self, hidden: Tensor) -> Columns:
-        """Everything that needs logits, a chunk of rows at a time."""
+        """Compute everything that needs logits, a chunk of rows at a time."""
         if not len(hidden) and not self.request.reduce and self.other_hidden is None:
             return {_LOGPROBS: hidden.sum(-1)}
         size = max(CHUNK_LOGITS // self.network.model_parts.vocabulary_size, 1)
@@ -151,7 +151,7 @@ class Pack:
 
 
 def _assemble(columns: Columns, batch: Sequence[Encoded], order: np.ndarray, lengths: np.ndarray) -> Output:
-    """Columns hold the pairs in `order`, and `lengths` are their candidates' in that order."""
+    """Split flat columns by context and candidate. They hold the pairs in `order`, with these `lengths`."""
     places = np.argsort(order)
     starts = [0, *accumulate(len(candidates) or 1 for _, candidates in batch)]
     members = [places[a:b][: len(item[1])] for (a, b), item in zip(pairwise(starts), batch, strict=True)]

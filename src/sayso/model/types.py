@@ -1,4 +1,4 @@
-"""What a policy's calls take and give back."""
+"""The arguments and results of a LanguageModel's calls."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -66,7 +66,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Loss:
-    """A microbatch's share of a loss. Sums and counts add up to the batch's mean, which means do not."""
+    """A microbatch's loss as a sum and a count, because a mean of means is not the batch's mean."""
 
     total: Tensor
     count: float | Tensor

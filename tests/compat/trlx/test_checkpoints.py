@@ -111,3 +111,12 @@ def test_other_optimisers_resume(configure, tmp_path, name, kind):
     config.train.resume_from_checkpoint = str(tmp_path / "ckpts" / "checkpoint_1")
     assert type(unbroken.opt).__name__ == kind
     assert_close(trlx.train(**DATA["sft"], config=config).model.state_dict(), unbroken.model.state_dict())
+
+
+def test_saving_again_keeps_the_users_own_files_and_no_stale_weights(configure, tmp_path):
+    trainer, model = trlx.train(samples=["a b"], config=configure("sft")), tmp_path / "kept" / "hf_model"
+    model.mkdir(parents=True)
+    for name in ("NOTES.md", "pytorch_model.bin", "adapter_config.json"):
+        (model / name).write_text("old")
+    trainer.save(model.parent)
+    assert [file.name for file in model.iterdir() if file.read_bytes() == b"old"] == ["NOTES.md"]

@@ -1,4 +1,4 @@
-"""A script's model on the core: its policy and reference, run by all the processes of the launch."""
+"""Running a TRL or trlx script's policy and reference as LanguageModels, on all the launch's processes."""
 
 import atexit
 import copy
@@ -6,7 +6,7 @@ import functools
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -23,7 +23,7 @@ from sayso.distributed.group import Group, join
 from sayso.distributed.parallel import parallelize
 from sayso.distributed.tensors import full_tensor
 from sayso.errors import UsageError
-from sayso.model import LanguageModel, load
+from sayso.model import GradientStep, LanguageModel, load
 from sayso.model.adapters import require_trainable_adapter
 from sayso.model.devices import choose_precision
 from sayso.model.parallel import local_calls
@@ -35,7 +35,7 @@ TIMEOUT = 1800.0  # torch's own default. A script may keep the others waiting wh
 
 @functools.cache
 def script_group() -> Group:
-    """Scripts close nothing, so the team lasts as long as the process."""
+    """The script's process group. Scripts never close it, so it lasts as long as the process."""
     stack = ExitStack()
 
     @atexit.register
@@ -47,7 +47,7 @@ def script_group() -> Group:
 
 
 def make_accelerator(tracker: str | None, options: Mapping[str, Any]) -> Any:
-    """It serves the script's own calls, data loaders and trackers. It never wraps the policy."""
+    """An Accelerator for the script's own calls, data loaders and trackers. It never wraps the policy."""
     plugins = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "log_with")
     known = [name for name in inspect.signature(Accelerator).parameters if name not in plugins]
     refuse_unknown(options, known, "accelerator_kwargs")
@@ -56,8 +56,8 @@ def make_accelerator(tracker: str | None, options: Mapping[str, Any]) -> Any:
     return Accelerator(**{"cpu": not torch.accelerator.is_available(), "log_with": tracker, **options})
 
 
-def _fitted(launch: LaunchSettings, model: HeadedModel) -> LaunchSettings:
-    """Below stage 3, ZeRO shards only gradients and moments, which an adapter hardly has."""
+def _settings_for(launch: LaunchSettings, model: HeadedModel) -> LaunchSettings:
+    """The launch's settings, without sharding for a quantised model, or for an adapter below ZeRO stage 3."""
     quantised = getattr(model.body, "is_quantized", False)
     if quantised and launch.shard and launch.reshard:
         log.warning("Quantised weights cannot be sharded, so every process keeps all of them.")
@@ -67,7 +67,7 @@ def _fitted(launch: LaunchSettings, model: HeadedModel) -> LaunchSettings:
 
 
 class Engine:
-    """`lm`, `critic` and `reference` take the same call in every process, and divide its work."""
+    """Holds `lm`, `critic` and `reference`. Every process makes the same call to them, and does a share."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class Engine:
         model.require_whole("A new trainer")
         require_trainable_adapter(model.body)
         self.model, self.tokenizer, self.accelerator = model.eval(), tokenizer, accelerator
-        self.group, self.launch = script_group(), _fitted(launch_settings(), model)
+        self.group, self.launch = script_group(), _settings_for(launch_settings(), model)
         model.move_generation_settings()
         self.sharded = self.launch.shard and (self.group.size > 1 or self.launch.offload)
         if self.sharded and self.group.is_main:
@@ -121,7 +121,7 @@ class Engine:
         return "float32"
 
     def take_reference(self) -> None:
-        """The policy as it is now, sharing its frozen weights. A PEFT policy's has its adapters off."""
+        """Make the reference a frozen copy of the policy as it is now, with any adapter switched off."""
         self.reference = self.lm.reference()
         if self.model.is_peft_model:
             self.reference.model.base_model.disable_adapter_layers()
@@ -154,25 +154,17 @@ class Engine:
             seeds = (torch.randint(2**62, (len(prompts),)) + self.group.rank).tolist()
         limits = most or [None] * len(prompts)
         jobs = [Job(p, settings.sampling(p, m), s) for p, m, s in zip(prompts, limits, seeds, strict=True)]
-        if settings.foreign and self.sharded:
+        if settings.needs_transformers and self.sharded:
             raise UsageError(
-                f"The generation argument {min(settings.foreign)} is not supported with sharded weights. "
-                "If the model's generation config sets it, pass it as None."
+                f"The generation argument {min(settings.needs_transformers)} is not supported with "
+                "sharded weights. If the model's generation config sets it, pass it as None."
             )
         if self.sharded:
             return self.together(jobs, lambda everyones: write(lm, everyones, guide))
-        if settings.foreign:
+        if settings.needs_transformers:
             return write_with_transformers(lm, jobs, settings.untranslated)
         with local_calls():
             return write(lm, jobs, guide)
-
-    def optimizer(self, kind: Callable[..., Any], **settings: Any) -> torch.optim.Optimizer:
-        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        if not trained:
-            raise UsageError("Every weight is frozen, so nothing can be trained.")
-        if kind in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in settings:
-            settings = {"fused": True, **settings}
-        return kind(trained, **settings)
 
     def adopt(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         """Point the optimiser at the shards, if there are any, and make it known to the accelerator."""
@@ -194,7 +186,7 @@ class Engine:
         self.model.save_pretrained(folder)
 
     def refresh_whole_copy(self) -> None:
-        """Bring the trained shards to the main process, which can then save without the others."""
+        """Gather the trained shards in the main process, which can then save without the others."""
         if not self.sharded:
             return
         copies = [dict(whole.body.named_parameters()) for whole in self.model.whole_copy]
@@ -204,3 +196,35 @@ class Engine:
                     values = full_tensor(weight)
                 for whole in copies:
                     whole[name].data.copy_(values)
+
+
+class Accumulation:
+    """Steps the optimiser once `size` parts have added their gradients, each scaled by `share`."""
+
+    def __init__(
+        self, engine: Engine, optimizer: torch.optim.Optimizer, size: int, clip: float | None
+    ) -> None:
+        self.optimizer, self.size, self.share = optimizer, size, 1 / size
+        self.pending = 0
+        self._step = GradientStep(optimizer, clip, engine.lm.parallel, engine.model)
+
+    def groups(self, parts: Sequence[T]) -> Iterator[Sequence[T]]:
+        """Runs of parts that belong to one step, and so can share a pass. Call `count` after each."""
+        while parts:
+            room = self.size - self.pending
+            yield parts[:room]
+            parts = parts[room:]
+
+    def count(self, parts: int = 1) -> bool:
+        """Record that these parts have added their gradients, and return whether they completed a step."""
+        self.pending += parts
+        if complete := self.pending >= self.size:
+            self.flush()
+        return complete
+
+    def flush(self) -> None:
+        """Step on the mean of the pending parts. Without a gradient, not even momentum moves a weight."""
+        self._step.apply(self.pending / self.size)
+        self.pending = 0
+        if self._step.stats["skipped"]:
+            log.warning("A gradient was not finite, so its update was skipped.")

@@ -12,7 +12,7 @@ from sayso.errors import UsageError
 
 
 class HeadedModel(nn.Module):
-    """Subclasses keep the transformers model under the attribute that `BODY` names."""
+    """The base of TRL's and trlx's models. The transformers model is the attribute that `BODY` names."""
 
     BODY: str
 
@@ -51,7 +51,7 @@ class HeadedModel(nn.Module):
             model.body.save_pretrained(save_directory, **options)
 
     def move_generation_settings(self) -> None:
-        """Scripts set defaults such as `config.max_length`, with which transformers now refuses to save."""
+        """Move defaults such as `config.max_length` to the generation config, as saving now requires."""
         for name, value in self.config._get_generation_parameters().items():
             setattr(self.body.generation_config, name, value)
             delattr(self.config, name)

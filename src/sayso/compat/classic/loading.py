@@ -35,7 +35,7 @@ _LOADING = (
 
 
 def translated(options: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 4's arguments to `from_pretrained`, in today's terms."""
+    """Translate transformers 4's arguments of `from_pretrained` to the installed version's."""
     renamed = {"torch_dtype": "dtype", "use_auth_token": "token"}
     options = {renamed.get(name, name): value for name, value in options.items()}
     options["dtype"] = options.get("dtype") or torch.float32
@@ -51,7 +51,7 @@ def translated(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_loading_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """For a model that is loaded already, to which scripts pass them all the same."""
+    """Drop the loading options, with a warning. Scripts also pass them for a model that is loaded already."""
     idle = [name for name in options if name.startswith((*_LOADING, *_HUB_OPTIONS, *_QUANTIZATION))]
     if idle:
         log.warning("The model is loaded already, so these have no effect: %s.", ", ".join(idle))
@@ -59,7 +59,7 @@ def without_loading_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def translate_all_loading() -> None:
-    """Also for a script's own models and pipelines. Only a launcher may do this to its process."""
+    """Apply `translated` to every model and pipeline in this process. Only a launcher may call this."""
     from transformers import pipelines
 
     from_pretrained = transformers.PreTrainedModel.from_pretrained.__func__
@@ -77,7 +77,7 @@ def translate_all_loading() -> None:
 
 
 def _on_cpu(device_map: Any) -> Any:
-    """A number stands for a GPU, and scripts pass their process's whether or not it exists."""
+    """Replace GPU numbers by the CPU. Scripts pass their process's number even where there is no GPU."""
     if isinstance(device_map, dict):
         return {module: _on_cpu(device) for module, device in device_map.items()}
     return "cpu" if isinstance(device_map, int) else device_map

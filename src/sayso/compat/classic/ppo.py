@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -41,16 +42,20 @@ class Replies:
         ]
         return Replies(*picked)
 
+    def columns(self) -> list[Tensor]:
+        """What the loss reads: the old log-probabilities and values, the advantages and the returns."""
+        return [self.logprobs, self.values, self.advantages, self.returns]
+
     def targets(self, weight: float) -> list[Tensor]:
-        """For each reply, [5, tokens]: its share of the mean, then the four columns that the loss reads."""
+        """For each reply, [5, tokens]: its share of the mean, then `columns`."""
         shares = self.mask * (weight / self.mask.sum().clamp(min=1))
-        columns = torch.stack([shares, self.logprobs, self.values, self.advantages, self.returns], dim=1)
+        columns = torch.stack([shares, *self.columns()], dim=1)
         spans = zip(columns, self.starts, self.tokens, strict=True)
         return [row[:, start : start + len(tokens)] for row, start, tokens in spans]
 
 
 class Measured(NamedTuple):
-    """What the policy now makes of a minibatch, laid out as the minibatch is."""
+    """The current policy's outputs for a minibatch, each [B, T]."""
 
     logprobs: Tensor
     values: Tensor
@@ -58,7 +63,7 @@ class Measured(NamedTuple):
 
 
 def lay_out(rows: Sequence[Tensor], starts: Sequence[int], width: int) -> Tensor:
-    """Each row from its start, and zeros elsewhere: [B, width], on the CPU."""
+    """Put each row at its start in a tensor of zeros, [B, width], on the CPU."""
     pairs = zip(rows, starts, strict=True)
     return torch.stack([pad(row.cpu(), (start, width - start - len(row))) for row, start in pairs])
 
@@ -77,8 +82,10 @@ def read(lm: Any, contexts: Sequence[Ids], replies: Sequence[Ids], **options: An
     return per_token(lm.forward(contexts, [[reply] for reply in replies], heads=(), **options))
 
 
-def credit(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
-    """Advantages and returns. Both originals take the value after a reply to be 0, even where it was cut."""
+def advantages_and_returns(
+    rewards: Tensor, values: Tensor, gamma: float, lam: float
+) -> tuple[Tensor, Tensor]:
+    """GAE over each reply. Both originals take the value after a reply to be 0, even where it was cut."""
     discounts = torch.full_like(values, gamma)
     advantages = gae(rewards, values, pad(values[:, 1:], (0, 1)), discounts, discounts * lam)
     return advantages, advantages + values
@@ -89,34 +96,35 @@ def _entropy(logprobs: Tensor) -> Tensor:
     return -(logprobs.exp() * logprobs).nansum(-1)
 
 
+def _losses(
+    logprobs: Tensor, values: Tensor, old: Sequence[Tensor], config: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's policy loss, value loss and their weighted sum. `old` is as `Replies.columns` gives it."""
+    old_logprobs, old_values, advantages, returns = old
+    policy = clipped_policy_loss(logprobs, old_logprobs, advantages, config.cliprange)
+    value = clipped_value_loss(values, old_values, returns, config.cliprange_value)
+    return policy, value, policy + config.vf_coef * value
+
+
 class _Objective:
-    """The weighted loss of some replies. It keeps what it saw of each, for the statistics."""
+    """The weighted loss of some replies. It records what it saw of each, for the statistics."""
 
     def __init__(self, targets: list[Tensor], config: Any) -> None:
         self.targets = targets
         self.config = config
         self.seen: dict[tuple[str, int], list[float]] = {}
 
-    def __call__(self, out: Output, indices: list[int], acts: bool = True) -> Loss:
-        found = per_token(out)
-        logprobs = torch.cat(found["logprobs"] if acts else found.pop("logprobs"))
+    def __call__(self, out: Output, indices: list[int], critic_only: bool = False) -> Loss:
+        found = {name: rows for name, rows in per_token(out).items() if name == "values" or not critic_only}
         for name, rows in found.items():
             self.seen.update({(name, index): row.tolist() for index, row in zip(indices, rows, strict=True)})
-        columns = torch.cat([self.targets[index] for index in indices], dim=1).to(logprobs.device)
-        shares, old_logprobs, old_values, advantages, returns = columns
-        terms = torch.zeros_like(shares)
-        if acts:
-            terms += clipped_policy_loss(logprobs, old_logprobs, advantages, self.config.cliprange)
-        if "values" in found:
-            errors = clipped_value_loss(
-                torch.cat(found["values"]), old_values, returns, self.config.cliprange_value
-            )
-            terms += self.config.vf_coef * errors
-        # The core divides by the sum of the counts.
-        return Loss((terms * shares).sum() * len(self.targets), len(indices))
-
-    def of_critic(self, out: Output, indices: list[int]) -> Loss:
-        return self(out, indices, acts=False)
+        shares, *old = torch.cat([self.targets[index] for index in indices], dim=1).to(out.scores[0].device)
+        # With a separate critic, a pass has only one of the two. The other's old value adds no gradient.
+        logprobs = torch.cat(found["logprobs"]) if "logprobs" in found else old[0]
+        values = torch.cat(found["values"]) if "values" in found else old[1]
+        *_, total = _losses(logprobs, values, old, self.config)
+        # The shares add up to a mean already, and `backward` will divide by the number of replies.
+        return Loss((total * shares).sum() * len(self.targets), len(indices))
 
 
 def backward(
@@ -139,14 +147,15 @@ def backward(
         engine.lm.backward(contexts, candidates, objective, token_heads=["value"], reduce=reduce)
     else:
         engine.lm.backward(contexts, candidates, objective, reduce=reduce)
-        engine.critic.backward(contexts, candidates, objective.of_critic, token_heads=["value"])
+        engine.critic.backward(
+            contexts, candidates, partial(objective, critic_only=True), token_heads=["value"]
+        )
     seen = {key: row for share in engine.group.gather(objective.seen) for key, row in share.items()}
+    names = ["logprobs", "values", "entropy"] if entropy else ["logprobs", "values"]
     measured, first = [], 0
     for each in minibatches:
         rows = range(first, first + len(each.tokens))
-        columns = (
-            [torch.tensor(seen[name, row]) for row in rows] for name in Measured._fields[: 2 + entropy]
-        )
+        columns = ([torch.tensor(seen[name, row]) for row in rows] for name in names)
         measured.append(Measured(*(lay_out(column, each.starts, each.mask.shape[1]) for column in columns)))
         first = rows.stop
     return measured
@@ -165,15 +174,10 @@ class Means(NamedTuple):
 
 
 def means(old: Replies, new: Measured, config: Any) -> Means:
-    acting = (new.logprobs, old.logprobs, old.advantages, config.cliprange)
-    judging = (new.values, old.values, old.returns, config.cliprange_value)
-    policy, value = clipped_policy_loss(*acting), clipped_value_loss(*judging)
     columns = (
-        policy,
-        value,
-        policy + config.vf_coef * value,
-        policy_is_clipped(*acting),
-        value_is_clipped(*judging),
+        *_losses(new.logprobs, new.values, old.columns(), config),
+        policy_is_clipped(new.logprobs, old.logprobs, old.advantages, config.cliprange),
+        value_is_clipped(new.values, old.values, old.returns, config.cliprange_value),
         (new.values - old.returns).square(),
         (new.logprobs - old.logprobs).exp(),
     )

@@ -3,8 +3,7 @@
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, GenerationMixin
 
 from sayso.compat.classic.checks import refuse_unknown
+from sayso.compat.hf_generate import configured, hf_generate
 from sayso.errors import UsageError
 
 Ids = list[int]
@@ -71,11 +71,6 @@ class Guide:
         return Guide(adjust if self.forbidden is not None and previous < len(self.forbidden) else self.adjust)
 
 
-def configured(*configs: GenerationConfig | None) -> dict[str, Any]:
-    """The arguments that these generation configs set. A later config wins."""
-    return {name: value for each in configs if each for name, value in each.to_diff_dict().items()}
-
-
 class Settings:
     """One call's arguments, over the model's generation config, over transformers' defaults."""
 
@@ -89,9 +84,11 @@ class Settings:
         self.untranslated = {k: v for k, v in self.given.items() if k not in _TRANSLATED | _WITHOUT_EFFECT}
         refuse_unknown(sorted(options.keys() & self.untranslated.keys()), _argument_names(), "generate")
         # What only transformers' own `generate` can do, such as beam search.
-        self.foreign = [name for name, value in self.untranslated.items() if not _is_off(name, value)]
+        self.needs_transformers = [
+            name for name, value in self.untranslated.items() if not _is_off(name, value)
+        ]
         for name in _CHANGE_THE_RESULT_TYPE:
-            if name in self.foreign:
+            if name in self.needs_transformers:
                 raise UsageError(f"The generation argument {name} is not supported here.")
 
     def sampling(self, prompt: Ids, most: int | None = None) -> Sampling:
@@ -150,7 +147,7 @@ def write(lm: Any, jobs: Sequence[Job], guide: Guide | None = None) -> list[Ids]
 
 
 def _write_stepwise(lm: Any, jobs: Sequence[Job], guide: Guide) -> list[Ids]:
-    """The sampler's hook is not told the previous token, so rows go a token at a time, grouped by it."""
+    """Sample a token at a time, in groups by the previous token, which the sampler's hook cannot see."""
     if lm.is_encoder_decoder:
         raise UsageError("logit_mask is supported for causal models only.")
     written: list[Ids] = [[] for _ in jobs]
@@ -175,42 +172,24 @@ def _write_stepwise(lm: Any, jobs: Sequence[Job], guide: Guide) -> list[Ids]:
 
 
 def write_with_transformers(lm: Any, jobs: Sequence[Job], untranslated: Mapping[str, Any]) -> list[Ids]:
-    """As `write`, but slower. A row at a time, since several of these arguments would read the padding."""
+    """Like `write`, but through transformers' `generate`, a row at a time so that each has its own seed."""
     written = []
     for job in jobs:
-        sampling, ids = job.sampling, torch.tensor([job.prompt], device=lm.device)
-        options = {name: getattr(sampling, name) for name in ("max_new_tokens", "min_new_tokens")}
-        if sampling.temperature:
-            options |= {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p")}
-        with (
-            torch.random.fork_rng([lm.device] if ids.is_cuda else []),
-            mixed_precision(lm.model),
-            _refusals(),
-        ):
+        options = asdict(job.sampling)
+        options["eos_token_id"] = list(options.pop("end_tokens")) or None
+        options["repetition_penalty"] = float(options["repetition_penalty"])
+        if not job.sampling.temperature:
+            del options["temperature"], options["top_k"], options["top_p"]
+        options |= {"do_sample": bool(job.sampling.temperature), **untranslated}
+        with torch.random.fork_rng([lm.device] if lm.device.type == "cuda" else []):
             torch.manual_seed(job.seed)
-            (row,) = lm.model.eval().generate(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                do_sample=bool(sampling.temperature),
-                eos_token_id=list(sampling.end_tokens) or None,
-                **options,
-                repetition_penalty=float(sampling.repetition_penalty),
-                **untranslated,
-            )
-        written.append(row[1 if lm.is_encoder_decoder else len(job.prompt) :].tolist())
+            ((row,),) = hf_generate(lm, [job.prompt], options)
+        written.append(row.tokens.tolist())
     return written
 
 
-@contextmanager
-def _refusals() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise UsageError(f"The generation arguments were refused: {error}") from error
-
-
 def mixed_precision(model: Any) -> torch.autocast:
-    """Training makes some weights of a half-precision model float32, and a plain call must bridge the two."""
+    """Autocast for a plain call of a half-precision model, whose trained weights have become float32."""
     halves = {parameter.dtype for parameter in model.parameters()} & {torch.float16, torch.bfloat16}
     return torch.autocast(model.device.type, next(iter(halves), None), enabled=bool(halves))
 

@@ -6,23 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from sayso.files import flatten
 from sayso.importing import import_extra
 
 Table = tuple[list[str], list[list[Any]]]  # the columns' names, and the rows
 
 
-def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in nested.items():
-        if isinstance(value, Mapping):
-            flat.update(flatten(value, f"{prefix}{key}/"))
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
-
-
 def require_tracker(name: str | None) -> None:
-    """accelerate drops a tracker that is not installed without a word."""
+    """Refuse a tracker that is not installed. accelerate would drop it silently."""
     if name:
         import_extra(name, name)
 
@@ -30,10 +21,10 @@ def require_tracker(name: str | None) -> None:
 def start_tracker(
     accelerator: Any, project: str, settings: Mapping[str, Any], options: Mapping[str, Any]
 ) -> None:
-    """`options` holds each tracker's own arguments, under its name."""
+    """Start the trackers. `options` holds each tracker's own arguments, under its name."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     # TensorBoard takes only flat numbers and strings.
-    plain = {k: v if type(v) in (bool, int, float) else str(v) for k, v in flatten(settings).items()}
+    plain = {k: v if type(v) in (bool, int, float) else str(v) for k, v in flatten(settings, "/")}
     accelerator.init_trackers(project, config=plain, init_kwargs=dict(options))
 
 

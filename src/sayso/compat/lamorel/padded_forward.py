@@ -21,7 +21,7 @@ from sayso.compat.hf_generate import has_virtual_tokens
 from sayso.compat.lamorel.calls import Options
 from sayso.errors import UsageError
 from sayso.model import LanguageModel
-from sayso.model.packing.patches import Patch, patched
+from sayso.model.packing.hf_forward import Patch, patched
 from sayso.model.sampling import log_softmax_with_temperature
 from sayso.model.types import Encoded, Ids
 

@@ -116,7 +116,7 @@ def stand_in(name: str) -> None:
 
 def _keep_process_group() -> AbstractContextManager[None]:
     """Ignore a script's calls to create and destroy the default process group, which exists already."""
-    from sayso.model.packing.patches import Patch, patched
+    from sayso.model.packing.hf_forward import Patch, patched
 
     destroy = dist.destroy_process_group
 

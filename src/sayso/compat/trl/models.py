@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from sayso.compat.classic.checks import refuse_unknown, require_one_of
+from sayso.compat.classic.checks import refuse_unknown
 from sayso.compat.classic.headed import HeadedModel
 from sayso.compat.classic.loading import (
     load_model,
@@ -20,7 +20,7 @@ from sayso.compat.classic.loading import (
     with_adapter,
     without_loading_options,
 )
-from sayso.errors import UsageError
+from sayso.errors import UsageError, one_of
 from sayso.model.adapters import frozen_copy
 from sayso.model.packing.model_parts import ModelParts, blocks_of
 
@@ -39,7 +39,7 @@ class ValueHead(nn.Module):
         v_head_initializer_range: float = 0.2,
     ) -> None:
         super().__init__()
-        require_one_of(v_head_init_strategy, (None, "normal"), "v_head_init_strategy")
+        one_of("v_head_init_strategy", v_head_init_strategy, (None, "normal"))
         self.dropout = nn.Dropout(summary_dropout_prob) if summary_dropout_prob else nn.Identity()
         self.summary = nn.Linear(hidden_size, 1)
         if v_head_init_strategy == "normal":
@@ -139,7 +139,7 @@ class PreTrainedModelWrapper(HeadedModel):
         self._train_only(trained)
 
     def _train_only(self, trained: list[nn.Parameter]) -> None:
-        """PEFT changes what is trained whenever it adds or switches an adapter."""
+        """Restore which weights train, which PEFT changes whenever it adds or switches an adapter."""
         self.requires_grad_(False)
         for parameter in trained:
             parameter.requires_grad_(True)

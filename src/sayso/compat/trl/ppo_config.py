@@ -9,17 +9,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from sayso.compat.classic.checks import field_names, require_counts, require_one_of
-from sayso.compat.classic.tracking import flatten
-from sayso.errors import UsageError
+from sayso.compat.classic.checks import field_names, require_counts
+from sayso.errors import UsageError, one_of
+from sayso.files import flatten
 
 
 class _Unset(int):
-    """A default that is still known for one after an argument parser has handed it back."""
+    """Marks a default, so that it is recognised even after an argument parser has passed it on."""
 
 
 class _JsonDict:
-    """HfArgumentParser calls a field's type on the text of its flag."""
+    """Parses JSON, since HfArgumentParser calls a field's type on the text of its flag."""
 
     def __new__(cls, text: str) -> Any:
         return json.loads(text)
@@ -110,8 +110,8 @@ class PPOConfig:
             "compare_steps",
         )
         require_counts(self, *counts)
-        require_one_of(self.kl_penalty, ("kl", "abs", "mse", "full"), "kl_penalty")
-        require_one_of(self.log_with, (None, "wandb", "tensorboard"), "log_with")
+        one_of("kl_penalty", self.kl_penalty, ("kl", "abs", "mse", "full"))
+        one_of("log_with", self.log_with, (None, "wandb", "tensorboard"))
         if isinstance(self.mini_batch_size, _Unset):
             # Up to 0.7.10 the default was 1, and scripts of that time set only a small batch_size.
             fits = self.batch_size % (128 * self.gradient_accumulation_steps) == 0
@@ -131,4 +131,5 @@ class PPOConfig:
         """All settings, with the entries of nested dicts under keys like `project_kwargs/logging_dir`."""
         names = [*field_names(self), "total_ppo_epochs"]
         values = {name: getattr(self, name) for name in names}
-        return flatten({**values, "mini_batch_size": int(self.mini_batch_size)})
+        leaves = flatten({**values, "mini_batch_size": int(self.mini_batch_size)}, "/")
+        return {key: value for key, value in leaves if not isinstance(value, dict)}

@@ -16,17 +16,16 @@ from torch.utils.data import DataLoader
 
 from sayso.compat.classic import tracking
 from sayso.compat.classic.checks import refuse_unknown
-from sayso.compat.classic.engine import Engine, make_accelerator
+from sayso.compat.classic.engine import Accumulation, Engine, make_accelerator
 from sayso.compat.classic.ppo import KLWeight
 from sayso.compat.classic.sampling import Ids, Settings, padded, through_first
-from sayso.compat.classic.updates import Updates
-from sayso.compat.trl.batch import check_batch, token_rows
 from sayso.compat.trl.core import set_seed
 from sayso.compat.trl.models import PreTrainedModelWrapper, freeze_before, upload
 from sayso.compat.trl.ppo_config import PPOConfig
-from sayso.compat.trl.step import Stepper
+from sayso.compat.trl.step import Stepper, check_batch, token_rows
 from sayso.errors import UsageError
 from sayso.functional.statistics import Moments
+from sayso.model.gradients import make_optimizer
 
 log = logging.getLogger("sayso")
 
@@ -73,14 +72,14 @@ class PPOTrainer:
                 self.ref_model.pretrained_model = engine.reference.model
         self.current_device = engine.lm.device
         self.optimizer = engine.adopt(
-            optimizer or engine.optimizer(torch.optim.Adam, lr=config.learning_rate)
+            optimizer or make_optimizer(model.parameters(), lr=config.learning_rate)
         )
         self.kl_ctl = KLWeight(config.init_kl_coef)
-        accumulation = engine.launch.accumulation or config.gradient_accumulation_steps
+        parts = engine.launch.accumulation or config.gradient_accumulation_steps
         if engine.group.is_main:
-            engine.launch.check_batch(config.mini_batch_size, accumulation, engine.group.size)
-        updates = Updates(engine, self.optimizer, accumulation, engine.launch.clip or config.max_grad_norm)
-        self._stepper = Stepper(config, engine, updates, self.kl_ctl)
+            engine.launch.check_batch(config.mini_batch_size, parts, engine.group.size)
+        accumulation = Accumulation(engine, self.optimizer, parts, engine.launch.clip or config.max_grad_norm)
+        self._stepper = Stepper(config, engine, accumulation, self.kl_ctl)
         self.current_step = 0
         self._best_score = -np.inf
         self._describe_run(engine.group.size)
@@ -140,7 +139,7 @@ class PPOTrainer:
 
         def respond(reference: bool) -> Any:
             settings = Settings(self._engine.lm, generation_kwargs)
-            if alone and len(queries) > 1 and "num_beams" in settings.foreign:
+            if alone and len(queries) > 1 and "num_beams" in settings.needs_transformers:
                 raise UsageError("num_return_sequences is not supported with num_beams. Use model.generate.")
             lengths = [length_sampler() if length_sampler else None for _ in chunks]
             most = [lengths[index // batch_size] for index in range(len(queries))]

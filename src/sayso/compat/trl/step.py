@@ -1,9 +1,10 @@
-"""One `PPOTrainer.step`. Each process has a batch of its own, and the core computes them together."""
+"""One `PPOTrainer.step`. Each process has a batch of its own, and all compute them together."""
 
 import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -12,19 +13,74 @@ import torch
 from torch import Tensor
 
 from sayso.compat.classic import ppo
-from sayso.compat.classic.engine import Engine
+from sayso.compat.classic.engine import Accumulation, Engine
 from sayso.compat.classic.ppo import KLWeight, Measured, Replies, lay_out
 from sayso.compat.classic.sampling import Ids
-from sayso.compat.classic.updates import Updates
-from sayso.compat.trl.batch import Batch
 from sayso.compat.trl.core import masked_whiten
 from sayso.compat.trl.ppo_config import PPOConfig
+from sayso.errors import UsageError
 from sayso.functional import adapt_kl_weight, kl_estimate, whiten
+from sayso.functional.advantages import finite_rewards
 from sayso.functional.rewards import on_last_token, scale_scores
 from sayso.functional.statistics import Moments, masked_mean, masked_variance
 from sayso.model import gradients
 
 Stats = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The arguments of `PPOTrainer.step`, as plain lists."""
+
+    queries: list[Ids]
+    responses: list[Ids]  # as given, so an encoder-decoder's may begin with its start token
+    generated: list[Ids]
+    masks: list[Tensor]  # one value for each generated token
+    scores: Tensor
+
+
+def token_rows(name: str, tensors: Sequence[Any]) -> list[Ids]:
+    for index, tensor in enumerate(tensors):
+        if not isinstance(tensor, Tensor) or tensor.ndim != 1:
+            found = f"has shape {list(tensor.shape)}" if isinstance(tensor, Tensor) else "is no tensor"
+            raise UsageError(f"{name}[{index}] {found}. It must be a tensor with one dimension.")
+        if not len(tensor):
+            raise UsageError(f"{name}[{index}] is empty. It needs at least one token.")
+    return [tensor.tolist() for tensor in tensors]
+
+
+def _score(index: int, score: Any) -> float:
+    if not isinstance(score, Tensor) or score.shape not in ((), (1,)):
+        raise UsageError(f"scores[{index}] must be a tensor of shape [] or [1], not {score!r:.60}.")
+    return float(score.detach())
+
+
+def check_batch(size: int, start: int | None, **given: Any) -> Batch:
+    """Check the arguments of a step. `start` is the decoder's start token, or None for a causal model."""
+    for name, rows in given.items():
+        if rows is None and name == "response_masks":
+            continue
+        if not isinstance(rows, list):
+            raise UsageError(f"{name} must be a list of tensors, not a {type(rows).__name__}.")
+        if len(rows) != size:
+            raise UsageError(f"{name} holds {len(rows)} tensors, but batch_size is {size}.")
+    responses = token_rows("responses", given["responses"])
+    masks = token_rows("response_masks", given["response_masks"] or []) or [[1] * len(r) for r in responses]
+    generated = [response[response[0] == start :] for response in responses]
+    for index, (mask, response) in enumerate(zip(masks, responses, strict=True)):
+        if len(mask) != len(response):
+            raise UsageError(f"response_masks[{index}] has {len(mask)} values for {len(response)} tokens.")
+        if not generated[index]:
+            raise UsageError(f"responses[{index}] is empty but for the decoder's start token.")
+    return Batch(
+        queries=token_rows("queries", given["queries"]),
+        responses=responses,
+        generated=generated,
+        masks=[
+            torch.tensor(mask[-len(tokens) :]).bool() for mask, tokens in zip(masks, generated, strict=True)
+        ],
+        scores=finite_rewards(torch.tensor([_score(*pair) for pair in enumerate(given["scores"])])),
+    )
 
 
 @contextmanager
@@ -35,10 +91,14 @@ def _timed(stats: Stats, name: str) -> Iterator[None]:
 
 
 class Stepper:
-    def __init__(self, config: PPOConfig, engine: Engine, updates: Updates, kl_weight: KLWeight) -> None:
+    """Turns a batch into advantages, trains on it for `ppo_epochs`, and gathers TRL's statistics."""
+
+    def __init__(
+        self, config: PPOConfig, engine: Engine, accumulation: Accumulation, kl_weight: KLWeight
+    ) -> None:
         self.config = config
         self.engine = engine
-        self.updates = updates
+        self.accumulation = accumulation
         self.kl_weight = kl_weight
         self.scores_seen = Moments()
 
@@ -52,7 +112,7 @@ class Stepper:
                 stats |= _lengths("queries", batch.queries) | _lengths("responses", batch.responses)
                 stats |= self._over_processes(stats | _joined(records))
         stats["ppo/val/var_explained"] = 1 - stats["ppo/val/error"] / (stats["ppo/returns/var"] or np.inf)
-        stats["ppo/learning_rate"] = self.updates.optimizer.param_groups[0]["lr"]
+        stats["ppo/learning_rate"] = self.accumulation.optimizer.param_groups[0]["lr"]
         self._control_kl(stats["objective/kl"])
         return stats
 
@@ -73,7 +133,7 @@ class Stepper:
         return [{name: rows[index] for name, rows in found.items()} for index in range(len(lines))]
 
     def _forward(self, batch: Batch, starts: list[int]) -> dict[str, Tensor]:
-        """[B, T] columns. A causal model's cover the query too, as the statistics report its tokens."""
+        """Read [B, T] columns. For a causal model they cover the query too, as TRL's statistics do."""
         lines = [
             (query[: len(query) - start], query[len(query) - start :] + tokens)
             for query, tokens, start in zip(batch.queries, batch.generated, starts, strict=True)
@@ -96,7 +156,7 @@ class Stepper:
         with _timed(stats, "compute_advantages"):
             rewards = whiten(rewards, mask, keep_mean=True) if config.whiten_rewards else rewards
             values = found["values"] * mask
-            advantages, returns = ppo.credit(rewards, values, config.gamma, config.lam)
+            advantages, returns = ppo.advantages_and_returns(rewards, values, config.gamma, config.lam)
             advantages = masked_whiten(advantages, mask)
         stats |= {
             "objective/kl": kl.sum(1).mean(),
@@ -115,9 +175,9 @@ class Stepper:
         config, records = self.config, []
         for _ in range(config.ppo_epochs):
             order = np.asarray(np.random.permutation(config.batch_size)).reshape(-1, config.mini_batch_size)
-            for group in self.updates.groups([replies.take(rows) for rows in order.tolist()]):
+            for group in self.accumulation.groups([replies.take(rows) for rows in order.tolist()]):
                 records += self.engine.together(group, self._backward)
-                self.updates.count(len(group))
+                self.accumulation.count(len(group))
             if config.early_stopping:
                 drift = fmean(self.engine.group.gather(records[-1]["ppo/policy/policykl"]))
                 if drift > 1.5 * config.target_kl:
@@ -125,8 +185,11 @@ class Stepper:
         return records
 
     def _backward(self, minibatches: list[Replies]) -> list[Stats]:
-        """A minibatch's mean ratio is known only after its pass, so a rejection costs a second one."""
-        parameters, weight = list(self.engine.model.parameters()), self.updates.share / self.engine.group.size
+        """Add the minibatches' gradients. If one exceeds `ratio_threshold`, run the others again alone."""
+        parameters, weight = (
+            list(self.engine.model.parameters()),
+            self.accumulation.share / self.engine.group.size,
+        )
         earlier = gradients.take_gradients(parameters)
         measured = ppo.backward(
             self.engine, minibatches, [weight] * len(minibatches), self.config, entropy=True
@@ -173,7 +236,7 @@ class Stepper:
         }
 
     def _over_processes(self, stats: Stats) -> Stats:
-        """Numbers are averaged over the processes. Arrays describe this one's batch."""
+        """Average the numbers over the processes. Arrays keep describing this process's batch."""
         arrays = {key: value.numpy() for key, value in stats.items() if np.ndim(value)}
         shares = self.engine.group.gather(
             {key: float(value) for key, value in stats.items() if key not in arrays}

@@ -36,7 +36,7 @@ def unpadded(input_ids: Any, attention_mask: Any) -> list[Ids]:
 
 
 def joined(input_ids: Any, written: list[Ids], decoder_start: int | None, pad: int) -> Tensor:
-    """As transformers returns them: after the prompts as they were given, or after the decoder's start."""
+    """Pad the new tokens, and put them after the prompts or the decoder's start, as transformers does."""
     before = torch.as_tensor(input_ids)
     if decoder_start is not None:
         before = torch.full_like(before[:, :1], decoder_start)

@@ -10,6 +10,7 @@ from sayso.compat.trlx.data.configs import TRLConfig
 from sayso.errors import UsageError
 from sayso.importing import import_extra
 from sayso.model.adapters import import_bitsandbytes
+from sayso.model.gradients import make_optimizer
 
 OPTIMIZERS = {
     "adam": "Adam",
@@ -28,7 +29,9 @@ def build_optimizer(config: TRLConfig, engine: Engine) -> tuple[torch.optim.Opti
         import_bitsandbytes()
         library = import_extra("bitsandbytes", "quantize").optim
     try:
-        optimizer = engine.optimizer(getattr(library, OPTIMIZERS[name]), **config.optimizer.kwargs)
+        optimizer = make_optimizer(
+            engine.model.parameters(), getattr(library, OPTIMIZERS[name]), **config.optimizer.kwargs
+        )
         scheduler = SCHEDULERS[config.scheduler.name](optimizer, **config.scheduler.kwargs)
     except (TypeError, ValueError) as error:
         raise UsageError(f"optimizer.kwargs or scheduler.kwargs: {error}") from error

@@ -10,7 +10,7 @@ from sayso.errors import UsageError
 
 @dataclass(frozen=True)
 class Task:
-    """None stands for an argument that was left out."""
+    """The data and callbacks of a run. None stands for an argument that was left out."""
 
     reward_fn: Callable[..., Any] | None
     metric_fn: Callable[..., Any] | None

@@ -1,4 +1,4 @@
-"""Between a script's texts and token ids."""
+"""Converting a script's prompts and samples to token ids, and replies back to text."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -97,7 +97,7 @@ class Texts:
         return Reply(prompt, tokens, text + self.tokenizer.eos_token * (mark_end and (ended or was_cut)))
 
     def columns(self, replies: Sequence[Reply]) -> dict[str, list[str]]:
-        """What every callback is given."""
+        """The arguments that every callback gets."""
         prompts, outputs = (
             [self.decode(reply.prompt.ids) for reply in replies],
             [reply.text for reply in replies],

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sayso.compat.classic.checks import require_one_of
 from sayso.compat.trlx.data import default_configs
 from sayso.compat.trlx.data.configs import TRLConfig
 from sayso.compat.trlx.task import Task, as_list, checked_rewards
@@ -14,7 +13,7 @@ from sayso.compat.trlx.trainer.accelerate_rft_trainer import AccelerateRFTTraine
 from sayso.compat.trlx.trainer.accelerate_sft_trainer import AccelerateSFTTrainer
 from sayso.compat.trlx.trainer.base import Trainer
 from sayso.compat.trlx.validation import check_config
-from sayso.errors import UsageError
+from sayso.errors import UsageError, one_of
 
 log = logging.getLogger("sayso")
 
@@ -48,7 +47,7 @@ def train(
         raise UsageError(f"config must be a TRLConfig, not a {type(config).__name__}.")
     if model_path is not None:
         config = config.evolve(model={"model_path": model_path})
-    require_one_of(str(config.train.trainer).lower(), _TRAINERS, "train.trainer, in lower case,")
+    one_of("train.trainer, in lower case,", str(config.train.trainer).lower(), _TRAINERS)
     kind = _TRAINERS[config.train.trainer.lower()]
     check_config(config, kind.METHOD, kind.KWARGS)
     task = Task(

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
-from sayso.compat.classic.checks import field_names, refuse_unknown, require_counts, require_one_of
+from sayso.compat.classic.checks import field_names, refuse_unknown, require_counts
 from sayso.compat.trlx.data.configs import TRLConfig
 from sayso.compat.trlx.optimizers import OPTIMIZERS, SCHEDULERS
-from sayso.errors import UsageError
+from sayso.errors import UsageError, one_of
 
 log = logging.getLogger("sayso")
 
@@ -40,13 +40,13 @@ def check_config(config: TRLConfig, method: type, trainer_kwargs: Collection[str
         raise UsageError(
             f"train.minibatch_size ({train.minibatch_size}) must divide batch_size ({train.batch_size})."
         )
-    require_one_of(train.pipeline, ["PromptPipeline"], "train.pipeline")
-    require_one_of(train.tracker, ["wandb", "tensorboard", None], "train.tracker")
-    require_one_of(config.model.model_arch_type, ["causal", "seq2seq"], "model.model_arch_type")
-    require_one_of(config.optimizer.name, OPTIMIZERS, "optimizer.name")
-    require_one_of(config.scheduler.name, SCHEDULERS, "scheduler.name")
+    one_of("train.pipeline", train.pipeline, ["PromptPipeline"])
+    one_of("train.tracker", train.tracker, ["wandb", "tensorboard", None])
+    one_of("model.model_arch_type", config.model.model_arch_type, ["causal", "seq2seq"])
+    one_of("optimizer.name", config.optimizer.name, OPTIMIZERS)
+    one_of("scheduler.name", config.scheduler.name, SCHEDULERS)
     for side in ("padding_side", "truncation_side"):
-        require_one_of(getattr(config.tokenizer, side), ["left", "right"], f"tokenizer.{side}")
+        one_of(f"tokenizer.{side}", getattr(config.tokenizer, side), ["left", "right"])
     if getattr(config.method, "ref_mean", None) is not None:
         log.warning("method.ref_mean has no effect: as in trlx, scores are scaled but never centred.")
     if train.resume_from_checkpoint and not Path(train.resume_from_checkpoint).is_dir():

@@ -56,7 +56,7 @@ class Pattern:
         self.query_counts = [len(tile.visible) for tile in tiles]
         self.key_counts = [len(tile.keys) for tile in tiles]
         self.calls = 0
-        # A recomputed block must do just what it did at first, so it cannot lean on another's work.
+        # A recomputed block must do just what it did at first, so it cannot reuse another block's biases.
         self.share_biases = not recompute
         self._masks: dict[Hashable, list[Tensor | None]] = {}
         self._biased: tuple[Tensor | None, list[Tensor | None]] = (None, [])

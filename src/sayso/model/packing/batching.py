@@ -8,7 +8,7 @@ from sayso.model.types import Encoded, Ids
 
 
 class Job(NamedTuple):
-    """A context and its candidates, as far as their cost goes."""
+    """What a context and its candidates cost."""
 
     place: int
     context: Ids
@@ -60,7 +60,7 @@ def cut_groups(groups: Sequence[Sequence[Encoded]], layout: str, budget: int) ->
 
 
 def cut_padded(pairs: Sequence[tuple[Ids, Ids]], part: Sequence[int], limit: int) -> list[list[int]]:
-    """A part's rows in pieces of at most `limit` tokens, since one long row would pad all the short ones."""
+    """Cut a part's rows into pieces of at most `limit` padded tokens, so that a long row pads few others."""
     pieces: list[list[int]] = [[]]
     rows: set[tuple[Ids, Ids]] = set()
     for length, index in sorted((sum(map(len, pairs[index])), index) for index in part):
@@ -73,7 +73,7 @@ def cut_padded(pairs: Sequence[tuple[Ids, Ids]], part: Sequence[int], limit: int
 
 
 def _jobs(batch: Sequence[Encoded], layout: str) -> list[Job]:
-    """In an order that makes neighbours of those that share tokens, or for rows, a length."""
+    """The batch's jobs, sorted so that neighbours share tokens or, in rows, have a similar length."""
     jobs = []
     before: Encoded = ((), ((),))
     for index in sorted(range(len(batch)), key=lambda i: (layout != "tree" and len(batch[i][0]), batch[i])):
@@ -114,7 +114,7 @@ def _cost(jobs: Sequence[Job], previous: Ids, layout: str) -> int:
 
 
 def _families(jobs: Sequence[Job], layout: str) -> list[list[Job]]:
-    """Each context with those that repeat or continue it."""
+    """Group each context with those that repeat or continue it."""
     families: list[list[Job]] = []
     for job in jobs:
         if families and _shared(root := families[-1][0].context, job.context, layout) == len(root):

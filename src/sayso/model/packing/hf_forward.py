@@ -1,7 +1,10 @@
-"""Calling a model in two steps: its layers on all tokens, then its vocabulary head where a token is read."""
+"""Calling a transformers model in two steps: its layers on all tokens, then its vocabulary head on a few.
+
+Changes to the model last for one pass, so that it is a plain transformers model in between.
+"""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -14,15 +17,34 @@ from torch.utils.checkpoint import checkpoint
 from sayso.model.packing.kernels import faster_kernels
 from sayso.model.packing.kv_cache import KVCache
 from sayso.model.packing.model_parts import ModelParts
-from sayso.model.packing.patches import Patch, patched
 
+Patch = tuple[Any, str, Any]  # an object, the name of an attribute, and its temporary value
 Setting = Callable[[], AbstractContextManager[Any]]
 # Each GPU's backward pass has a thread of its own, and two passes' patches must not overlap.
 _RECOMPUTING = threading.RLock()
+_ABSENT = object()
+
+
+@contextmanager
+def patched(patches: Iterable[Patch]) -> Iterator[None]:
+    """Set attributes for the length of the block."""
+    undo = []
+    try:
+        for owner, name, value in patches:
+            attributes = owner.__dict__
+            undo.append((attributes, name, attributes.get(name, _ABSENT)))
+            attributes[name] = value
+        yield
+    finally:
+        for attributes, name, value in reversed(undo):
+            if value is _ABSENT:
+                del attributes[name]
+            else:
+                attributes[name] = value
 
 
 class _Decoded(BaseException):
-    """Leaves the model's forward once the decoder has run."""
+    """Raised to leave the model's forward once the decoder has run."""
 
 
 class Runner:
@@ -50,12 +72,12 @@ class Runner:
 
     @contextmanager
     def _within(self, setting: Setting, cache: KVCache | None) -> Iterator[None]:
-        with patched(_preparations(self.model.modules(), self._kernels, cache)), setting():
+        with patched(_eval_patches(self.model.modules(), self._kernels, cache)), setting():
             yield
 
     @contextmanager
     def running(self, setting: Setting, recompute: bool, cache: KVCache | None) -> Iterator[None]:
-        """The state in which layers run. With `recompute`, the backward pass runs each block again in it."""
+        """Prepare the model for a pass. With `recompute`, the backward pass runs each block again."""
         again = partial(self._within, setting, cache)
         blocks = self.model_parts.blocks if recompute else []
         patches = [(block, "forward", partial(_recomputed, block.forward, again)) for block in blocks]
@@ -99,14 +121,15 @@ class Runner:
         inputs: dict[str, Any] = {"input_ids": ids}
         if self.model_parts.encoder is not None:
             inputs = {"decoder_input_ids": ids, "encoder_outputs": self._blank}
-        patches = _preparations(self._outer_modules, self._outer_kernels, None)
+        patches = _eval_patches(self._outer_modules, self._outer_kernels, None)
         patches.append((self.model_parts.decoder, "forward", lambda *_, **__: output))
         with patched(patches), torch.autocast(self.device.type, enabled=False):
             logits = base(**inputs, use_cache=False, return_dict=True).logits
         return logits.squeeze(0).to(hidden.device, torch.float32)
 
 
-def _preparations(modules: Any, kernels: list[tuple[Any, Any]], cache: KVCache | None) -> list[Patch]:
+def _eval_patches(modules: Any, kernels: list[tuple[Any, Any]], cache: KVCache | None) -> list[Patch]:
+    """Patches that switch dropout off and the faster kernels on. Unlike eval(), they are undone exactly."""
     patches: list[Patch] = [(module, "training", False) for module in modules if module.training]
     # A forward that is already replaced belongs to a device map's hook.
     free = ((module, kernel) for module, kernel in kernels if "forward" not in vars(module))

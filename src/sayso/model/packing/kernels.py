@@ -41,7 +41,7 @@ def faster_kernels(modules: Iterable[Any]) -> list[tuple[nn.Module, Kernel]]:
 
 @lru_cache
 def prefers_onednn() -> bool:
-    """torch multiplies float32 with MKL, which leaves AMD's AVX-512 unused. oneDNN uses it."""
+    """Whether this is an AMD CPU with AVX-512, which oneDNN uses and torch's default, MKL, does not."""
     abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return (
         "AMD" in abilities.get("cpu_name", "")

@@ -1,4 +1,4 @@
-"""What is kept from one pass to the next while the weights stand still."""
+"""Caching attention states and results between passes, while the weights do not change."""
 
 from bisect import bisect_left
 from collections import OrderedDict
@@ -38,7 +38,7 @@ class KeyValues:
         return max(prefixes, key=len, default=_NO_SLOTS)
 
     def find_whole(self, source: Ids) -> np.ndarray | None:
-        """The slots of an encoder's input, which are of no use to any other input."""
+        """The slots of an encoder's input, or None. Only an equal input can reuse them."""
         return self._slots.get((source, ()))
 
     def keep(self, source: Ids, tokens: Ids, slots: np.ndarray) -> None:

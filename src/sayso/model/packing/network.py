@@ -8,15 +8,14 @@ from torch import Tensor, nn
 
 from sayso.errors import UsageError
 from sayso.model.packing.batching import cut, cut_padded
-from sayso.model.packing.hf_forward import Runner
+from sayso.model.packing.hf_forward import Runner, patched
 from sayso.model.packing.kv_cache import KVCache
 from sayso.model.packing.packed import Packed
-from sayso.model.packing.patches import patched
 from sayso.model.packing.rows import Rows
 from sayso.model.packing.tree import Line, Tree
 from sayso.model.types import Ids
 
-_LONG = (-1,)  # in place of a source, it keeps such lines apart in trees and caches
+_LONG = (-1,)  # stands in for a source, to keep long lines apart in trees and caches
 
 
 class Network(nn.Module):
@@ -49,15 +48,15 @@ class Network(nn.Module):
         return Line(context, (self.start, *continuation), 0)
 
     def is_long(self, context: Ids, continuation: Ids) -> bool:
-        """LongRoPE changes all positions once a sequence passes a length, so long and short share nothing."""
+        """Whether LongRoPE rescales this sequence's positions, so that it shares nothing with short ones."""
         return len(context) + len(continuation) > self.model_parts.short_length
 
     def fed(self, context: Ids, candidate: Ids, whole: bool) -> Ids:
-        """A candidate's last token predicts nothing. It is fed only if it is read, or its length matters."""
+        """The candidate's tokens to feed. The last is left out, unless it is read or its length matters."""
         return candidate if whole or self.is_long(context, candidate) else candidate[:-1]
 
     def passes(self, pairs: Sequence[tuple[Ids, Ids]], budget: int) -> list[list[int]]:
-        """The pairs of context and continuation that run together, by index."""
+        """Cut pairs of context and continuation into passes, as lists of indices."""
         kinds: dict[bool, list[int]] = {}
         for index, pair in enumerate(pairs):
             kinds.setdefault(self.is_long(*pair), []).append(index)

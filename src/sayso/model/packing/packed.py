@@ -13,10 +13,9 @@ from torch import Tensor, nn
 
 from sayso.model.packing import attention
 from sayso.model.packing.attention import PLAN, Pattern, Plan
-from sayso.model.packing.hf_forward import Runner
+from sayso.model.packing.hf_forward import Patch, Runner, patched
 from sayso.model.packing.kernels import take
 from sayso.model.packing.kv_cache import KeyValues, KVCache
-from sayso.model.packing.patches import Patch, patched
 from sayso.model.packing.tiling import block_tiles, positions, tree_tiles
 from sayso.model.packing.tree import Tree
 from sayso.model.types import Ids
@@ -27,7 +26,7 @@ _FEEDS_NO_KEY = re.compile(r"mlp|attn\.c_proj|self_attn\.(q_proj|o_proj|out_proj
 
 
 class Stack:
-    """An encoder or a decoder, told the true position of each token in the row."""
+    """Gives an encoder or a decoder the true position of each token in the row."""
 
     def __init__(self, runner: Runner, module: nn.Module) -> None:
         self.runner = runner
@@ -50,6 +49,7 @@ class Stack:
         self, plan: Plan, depths: np.ndarray, changes: Callable[[], list[Patch]] = list
     ) -> Iterator[None]:
         configs = self.runner.model_parts.configs
+        # set_attn_implementation declines some classes that work, and walks the whole model each time.
         patches: list[Patch] = [
             (config, "_attn_implementation_internal", attention.NAME) for config in configs
         ]
@@ -68,7 +68,7 @@ class Stack:
 
 
 class Encoding(NamedTuple):
-    """What a decoder's row needs from the encoder."""
+    """What the decoder's row needs from the encoder."""
 
     output: Any  # for the sources that were not stored
     across: Pattern
@@ -76,7 +76,7 @@ class Encoding(NamedTuple):
 
 
 class Packed:
-    """Nothing is padded, and no distinct token is computed twice."""
+    """Runs a tree as one row, without padding, computing each distinct token once."""
 
     stepwise = False
 
@@ -110,7 +110,9 @@ class Packed:
             plan = Plan(within, encoding.across, self.cross_modules)
             inputs = self.decoder.inputs(tree.tokens[fresh], depths, "decoder_")
             inputs["encoder_outputs"] = encoding.output
-        setting = partial(self.decoder.planned, plan, depths, partial(self._skipping, read, len(fresh)))
+        setting = partial(
+            self.decoder.planned, plan, depths, partial(self._prune_last_block, read, len(fresh))
+        )
         with self.runner.running(setting, recompute, cache):
             states = self.runner.decode(**inputs)[0]
         if not within.calls:
@@ -119,7 +121,8 @@ class Packed:
             _keep(cache, tree, places, encoding)
         return take(states.squeeze(0), read)
 
-    def _skipping(self, read: np.ndarray, length: int) -> list[Patch]:
+    def _prune_last_block(self, read: np.ndarray, length: int) -> list[Patch]:
+        """Patches that run the last block's position-wise layers only where a position is read."""
         layers: list[Any] = self.last_layers if 2 * len(read) < length else []
         return [(layer, "forward", partial(_only_at, read, layer.forward)) for layer in layers]
 
@@ -160,7 +163,7 @@ def _place(tree: Tree, store: KeyValues | None) -> tuple[np.ndarray, np.ndarray]
 
 
 def _keep(cache: KVCache, tree: Tree, places: np.ndarray, encoding: Encoding | None) -> None:
-    """Later passes may continue a context, but hardly a candidate."""
+    """Cache the contexts' keys and values. Candidates are left out, since few passes continue one."""
     for line, path in zip(tree.lines, tree.paths, strict=True):
         cache.decoder.keep(line.source, line.tokens[: line.first + 1], places[path[: line.first + 1]])
     for source, slots in encoding.slots.items() if encoding else ():
@@ -181,8 +184,8 @@ def _only_at(read: np.ndarray, forward: Callable[..., Any], states: Tensor, *arg
     index = torch.from_numpy(read).to(states.device)
     result = forward(states.index_select(1, index))
     first, *rest = result if isinstance(result, tuple) else (result,)
-    spread = first.new_zeros(1, states.shape[1], first.shape[2]).index_copy(1, index.to(first.device), first)
-    return (spread, *rest) if isinstance(result, tuple) else spread
+    full = first.new_zeros(1, states.shape[1], first.shape[2]).index_copy(1, index.to(first.device), first)
+    return (full, *rest) if isinstance(result, tuple) else full
 
 
 def _bias_by_distance(compute_bias: Callable[..., Tensor], reach: int, *_: Any, **__: Any) -> Tensor:

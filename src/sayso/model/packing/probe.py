@@ -1,4 +1,4 @@
-"""Taking a fast way to run a model only where it gives the same numbers as the plain way."""
+"""Choosing a model's layout: a fast one is used only if a probe gives the numbers of plain rows."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -46,7 +46,7 @@ class Choice(NamedTuple):
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    """Scripts switch it on for their GPU, and its rounding would pass for a fault of the layout."""
+    """Switch TF32 off, since its rounding would look like a fault of the layout."""
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
     before = [backend.fp32_precision for backend in backends]
     try:
@@ -84,7 +84,7 @@ def choose_layout(model: Any, precision: str, wanted: str | None) -> Choice:
 
 
 def _check_usable(network: Network, tolerance: float) -> None:
-    """Rows must give the logits that the model itself gives, and later tokens must not change them."""
+    """Refuse a model whose logits rows cannot reproduce, or in which a token sees later ones."""
     name = type(network.model_parts.base).__name__
     first, second = (_line(network, (1, 2), (3, token, token)) for token in (4, 5))
 
@@ -133,7 +133,7 @@ def _mismatch(probe: Callable[[], Iterable[tuple[Tensor, Tensor]]], tolerance: f
 
 
 def _line(network: Network, context: Ids, candidate: Ids) -> Line:
-    """Spread over the vocabulary, and cut to fit the window."""
+    """A probe sequence, with its ids spread over the vocabulary and cut to fit the window."""
     size, window = network.model_parts.vocabulary_size, network.model_parts.window or 16
     context, candidate = (tuple((7 * token + 3) % size for token in part) for part in (context, candidate))
     return network.line(context[: max(window - 3, 1)], candidate)

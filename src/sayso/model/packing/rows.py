@@ -1,4 +1,4 @@
-"""The layout that asks nothing of a model: a row for each sequence."""
+"""The fallback layout, which works for any model: a padded row for each sequence."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext

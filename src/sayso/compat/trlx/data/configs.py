@@ -8,10 +8,9 @@ from typing import Any
 from omegaconf import OmegaConf
 from yaml import YAMLError
 
-from sayso.compat.classic.checks import field_names, refuse_unknown, require_one_of
-from sayso.compat.trlx.data.method_configs import METHODS
-from sayso.compat.trlx.data.section import Section
-from sayso.errors import UsageError
+from sayso.compat.classic.checks import field_names, refuse_unknown
+from sayso.compat.trlx.data.method_configs import METHODS, Section
+from sayso.errors import UsageError, one_of
 
 __all__ = ["ModelConfig", "OptimizerConfig", "SchedulerConfig", "TRLConfig", "TokenizerConfig", "TrainConfig"]
 
@@ -122,7 +121,7 @@ class TRLConfig:
                 raise UsageError(f"TRLConfig needs the section {name!r}.")
         config = _copied(config)
         method = str(config["method"].get("name")).lower()
-        require_one_of(method, METHODS, "method.name")
+        one_of("method.name", method, METHODS)
         return cls(
             method=METHODS[method].from_dict(config["method"]),
             model=ModelConfig.from_dict(config["model"]),

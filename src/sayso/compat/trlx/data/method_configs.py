@@ -1,9 +1,24 @@
 """The `method` section of a trlx config: one class for each way to train."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Self
 
-from sayso.compat.trlx.data.section import Section
+from sayso.compat.classic.checks import field_names, refuse_unknown
+from sayso.errors import UsageError
+
+
+@dataclass
+class Section:
+    """The base of every section of a config."""
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any]) -> Self:
+        refuse_unknown(config, field_names(cls), cls.__name__)
+        for each in fields(cls):
+            if each.name not in config and each.default is MISSING and each.default_factory is MISSING:
+                raise UsageError(f"{cls.__name__} needs {each.name!r}.")
+        return cls(**config)
 
 
 def _sampling() -> dict[str, Any]:

@@ -52,7 +52,7 @@ class PlainModel(HeadedModel):
         return model
 
     def heads(self) -> dict[str, nn.Module]:
-        """By the names that the core knows them by."""
+        """The heads to give to the LanguageModel, by name."""
         return {}
 
     def restore_heads(self, weights: dict[str, Tensor]) -> None:

@@ -61,12 +61,14 @@ class ILQLModel(PlainModel):
         return {"ilql": self.ilql_heads}
 
     def sampling(self, lm: Any, options: Mapping[str, Any]) -> tuple[Settings, Guide]:
-        """ILQL's arguments have defaults of their own, and the model's generation config plays no part."""
+        """Translate generation arguments, with ILQL's own defaults in place of the generation config."""
         options = {**_SAMPLING, **({} if "max_length" in options else {"max_new_tokens": 32}), **options}
         guide = self.ilql_heads.guide(options.pop("beta", 1), options.pop("logit_mask", None))
         settings = Settings(lm, options, inherit=False)
-        if settings.foreign:
-            raise UsageError(f"The generation argument {min(settings.foreign)} is not supported with ILQL.")
+        if settings.needs_transformers:
+            raise UsageError(
+                f"The generation argument {min(settings.needs_transformers)} is not supported with ILQL."
+            )
         return settings, guide
 
     def generate(self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any) -> Tensor:

@@ -36,7 +36,7 @@ class ValueModel(PlainModel):
 
 
 def _branch(body: Any, count: int) -> Any:
-    """A second model, with its own top blocks and final norm. The other weights are the policy's very own."""
+    """A second model for the value, with its own top blocks and final norm. It shares the other weights."""
     blocks = len(blocks_of(ModelParts(body).decoder))
     if not 0 < count <= blocks:
         raise UsageError(f"method.num_value_layers_unfrozen is {count}, but the model has {blocks} blocks.")

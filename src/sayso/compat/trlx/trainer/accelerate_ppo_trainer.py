@@ -72,7 +72,7 @@ class AcceleratePPOTrainer(Trainer):
             Path(folder, f"epoch-{self.progress.epoch}.json").write_text(json.dumps(rollouts))
 
     def _next_chunk(self) -> list[Prompt]:
-        """The prompts go round in passes, each shuffled afresh."""
+        """The next prompts to sample for. Each pass over the prompts is shuffled afresh."""
         held, size = self.progress.held, int(self.method.chunk_size) * self.engine.group.size
         number, place = divmod(held["chunks"], math.ceil(len(self.prompts) / size))
         held["chunks"] += 1
@@ -135,7 +135,7 @@ class AcceleratePPOTrainer(Trainer):
     def backward(self, batch: Any) -> Stats:
         size = self.minibatch_size
         minibatches = [self._minibatch(batch[start : start + size]) for start in range(0, len(batch), size)]
-        weights = [self.updates.share / len(minibatches)] * len(minibatches)
+        weights = [self.accumulation.share / len(minibatches)] * len(minibatches)
         measured = ppo.backward(self.engine, minibatches, weights, self.method)
         stats = averaged(self._record(*pair) for pair in zip(minibatches, measured, strict=True))
         return stats | {"kl_ctl_value": self.progress.held["kl_weight"]}
@@ -148,7 +148,7 @@ class AcceleratePPOTrainer(Trainer):
             for name in ("logprobs", "values", "rewards")
         )
         mask = torch.arange(width) < torch.tensor([[len(row)] for row in tokens])
-        advantages, returns = ppo.credit(rewards, values, self.method.gamma, self.method.lam)
+        advantages, returns = ppo.advantages_and_returns(rewards, values, self.method.gamma, self.method.lam)
         return Replies(contexts, tokens, starts, mask, logprobs, values, whiten(advantages, mask), returns)
 
     def _record(self, old: Replies, new: Measured) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class ExampleTrainer(Trainer):
         return self.shuffled(len(self.examples), self.batch_size, "batches", self.progress.epoch)
 
     def backward_of(self, rows: list[int], loss: Any, **options: Any) -> Stats:
-        """`loss(out, rows, trained)` gets a microbatch, and the mask of its tokens, joined."""
+        """Add the gradient of `loss(out, rows, trained)`, where `trained` masks a microbatch's tokens."""
 
         def weighted(out: Output, indices: list[int]) -> Loss:
             own = [rows[index] for index in indices]
@@ -30,7 +30,7 @@ class ExampleTrainer(Trainer):
             terms = loss(out, own, torch.tensor(trained, device=self.engine.lm.device))
             count = sum(trained)
             stats = {name: (term.sum().item(), count) for name, term in terms.items()}
-            return Loss(terms["total"].sum() * self.updates.share, count, stats)
+            return Loss(terms["total"].sum() * self.accumulation.share, count, stats)
 
         examples = [self.examples[row] for row in rows]
         contexts, candidates = [each.context for each in examples], [[each.tokens] for each in examples]

@@ -1,12 +1,13 @@
 """The loop that trlx's four trainers share.
 
-Every process holds the same data, a batch of `batch_size` for each of them, and the core divides the work.
+Every process holds the same data, with `batch_size` rows in a batch for each, and computes a share.
 """
 
 import math
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -16,9 +17,8 @@ import numpy as np
 from torch import Tensor
 from transformers import set_seed
 
-from sayso.compat.classic.engine import Engine, make_accelerator
+from sayso.compat.classic.engine import Accumulation, Engine, make_accelerator
 from sayso.compat.classic.sampling import Guide, Settings
-from sayso.compat.classic.updates import Updates
 from sayso.compat.trlx.data.configs import ModelConfig, TRLConfig
 from sayso.compat.trlx.generation import joined, sweep, unpadded
 from sayso.compat.trlx.models.base import PlainModel
@@ -26,7 +26,6 @@ from sayso.compat.trlx.optimizers import build_optimizer
 from sayso.compat.trlx.task import Task
 from sayso.compat.trlx.texts import Prompt, Texts
 from sayso.compat.trlx.trainer import saving
-from sayso.compat.trlx.trainer.progress import Progress
 from sayso.compat.trlx.trainer.reporting import Reporter, available_tracker
 from sayso.compat.trlx.trainer.sampler import Sampler, total
 from sayso.seeds import derive_seed
@@ -34,7 +33,24 @@ from sayso.seeds import derive_seed
 Stats = dict[str, float]
 
 
+@dataclass
+class Progress:
+    """Where a run stands, as plain JSON. A resume needs only this, the weights and the optimiser."""
+
+    step: int = 0
+    epoch: int = 0
+    batch: int = 0  # within the epoch
+    best: float | None = None
+    held: dict[str, Any] = field(default_factory=dict)  # the method's own: rollouts, a pool, the KL weight
+
+    def next_epoch(self) -> None:
+        self.epoch += 1
+        self.batch = 0
+
+
 class Trainer:
+    """Collects, steps, evaluates and saves. A subclass supplies the batches and their loss."""
+
     METHOD: ClassVar[type]
     NEEDS: ClassVar[tuple[str, ...]]  # arguments of `train`
     KWARGS: ClassVar[tuple[str, ...]] = ()  # keys of train.trainer_kwargs
@@ -64,7 +80,7 @@ class Trainer:
         self.minibatch_size = int(train.minibatch_size or train.batch_size) * engine.group.size
         # A launch file counts minibatches, and an update takes whole batches.
         batches = math.ceil((engine.launch.accumulation or 1) * self.minibatch_size / self.batch_size)
-        self.updates = Updates(engine, self.opt, batches, engine.launch.clip)
+        self.accumulation = Accumulation(engine, self.opt, batches, engine.launch.clip)
         each = self.minibatch_size // engine.group.size
         if engine.group.is_main:
             engine.launch.check_batch(each, batches * train.batch_size // each, engine.group.size)
@@ -88,7 +104,7 @@ class Trainer:
         raise NotImplementedError
 
     def backward(self, batch: Any) -> Stats:
-        """Add the gradient of the batch's loss, times `updates.share`."""
+        """Add the gradient of the batch's loss, times `accumulation.share`."""
         raise NotImplementedError
 
     def after_step(self) -> None:
@@ -126,8 +142,8 @@ class Trainer:
                 self._step(batch, self.last_step(len(batches)), len(batches))
             if not batches:
                 progress.next_epoch()
-        if self.updates.pending:
-            self.updates.flush()
+        if self.accumulation.pending:
+            self.accumulation.flush()
         if progress.step:
             self._review({}, progress.step, is_last=True)
         self.engine.refresh_whole_copy()
@@ -138,7 +154,7 @@ class Trainer:
         started = time.perf_counter()
         stats = self.backward(batch)
         between = time.perf_counter()
-        if self.updates.count():
+        if self.accumulation.count():
             self.scheduler.step()
         stats |= {"time/forward": between - started, "time/backward": time.perf_counter() - between}
         stats["learning_rate_group_0"] = self.opt.param_groups[0]["lr"]

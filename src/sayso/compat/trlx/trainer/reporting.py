@@ -16,7 +16,7 @@ _SHOWN = 3
 
 
 def available_tracker(name: str | None) -> str | None:
-    """Configs name wandb unless they say otherwise, so a run goes on without it."""
+    """The tracker to use. wandb is the configs' default, so a run goes on if it is not installed."""
     if name == "wandb" and not find_spec(name):
         log.warning("train.tracker is 'wandb', which is not installed. Training goes on without a tracker.")
         return None
@@ -55,7 +55,7 @@ class Reporter:
         self.tables = {}
 
     def close(self) -> None:
-        """Not `end_training`, which would also close the process group that the script may still use."""
+        """Finish the trackers. `end_training` would also close the process group, which scripts may need."""
         if self.accelerator.is_main_process:
             for tracker in self.accelerator.trackers:
                 tracker.finish()

@@ -16,7 +16,7 @@ Translate = Callable[[Mapping[str, Any]], tuple[Settings, Guide | None]]
 
 
 class Sampler:
-    """Apart from `write`, every process makes each call, with the same arguments and results."""
+    """Samples and scores replies. Every process makes each call but `write` with the same arguments."""
 
     def __init__(self, engine: Engine, texts: Texts, task: Task, translate: Translate) -> None:
         self.engine, self.group, self.texts, self.task, self.translate = (
@@ -38,7 +38,7 @@ class Sampler:
         random: np.random.Generator,
         mark_end: bool,
     ) -> list[Reply]:
-        """Each prompt has a seed of its own, so the number of processes changes nothing."""
+        """Sample a reply to each prompt, from its own seed, so that the number of processes is irrelevant."""
         seeds, size = random.integers(2**62, size=len(prompts)).tolist(), self.group.size
         own = slice(self.group.rank, None, size)
         shares = self.group.gather(self.write([prompt.ids for prompt in prompts[own]], options, seeds[own]))

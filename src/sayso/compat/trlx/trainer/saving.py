@@ -1,6 +1,7 @@
 """A checkpoint: `hf_model/`, and beside it the run's state in the format of sayso's own checkpoints."""
 
 import logging
+import re
 import shutil
 import tempfile
 from dataclasses import asdict, replace
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from sayso.compat.classic.loading import TRLX_PREFIX, stored_weights
 from sayso.compat.trlx.models.base import HEAD_PREFIXES
-from sayso.distributed.tensors import copy_into
+from sayso.distributed.tensors import copy_into, load_optimizer_state, optimizer_state, placed_like
 from sayso.errors import UsageError
 from sayso.runs.checkpoints import MOMENTS, STATE, WEIGHTS, Checkpoint, Checkpoints, Snapshot
 from sayso.training.checkpointing import copied
@@ -23,28 +24,27 @@ if TYPE_CHECKING:
 log = logging.getLogger("sayso")
 MODEL = "hf_model"
 _GRADIENT = "pending_gradient"
+# Left over from another model, these would be loaded with the new one.
+_MODEL_FILE = re.compile(r"(adapter_)?config\.json|(adapter_|pytorch_)?model[-.].*|heads\.safetensors")
 
 
-def _changing(trainer: "Trainer") -> dict[str, Tensor]:
+def _trained_weights(trainer: "Trainer") -> dict[str, Tensor]:
+    """The weights that training changes, ILQL's target heads among them."""
     named = trainer.model.named_parameters()
     return {name: weight for name, weight in named if weight.requires_grad or name.startswith(HEAD_PREFIXES)}
 
 
 def _snapshot(trainer: "Trainer") -> Snapshot:
-    weights, group = _changing(trainer), trainer.engine.group
-    moments = {
-        f"{name}/{kind}": value
-        for name, weight in weights.items()
-        for kind, value in sorted({**trainer.opt.state.get(weight, {}), _GRADIENT: weight.grad}.items())
-        if value is not None
-    }
+    weights, group = _trained_weights(trainer), trainer.engine.group
+    pending = {f"{name}/{_GRADIENT}": p.grad for name, p in weights.items() if p.grad is not None}
+    moments = optimizer_state(trainer.opt, weights) | pending
     tensors = {key: value for key, value in moments.items() if isinstance(value, Tensor)}
     state = {
         "update": trainer.progress.step,
         "best": None,
         "trlx": {
             "progress": asdict(trainer.progress),
-            "pending": trainer.updates.pending,
+            "pending": trainer.accumulation.pending,
             "counters": {key: value for key, value in moments.items() if key not in tensors},
             "schedule": trainer.scheduler.last_epoch,
         },
@@ -53,7 +53,7 @@ def _snapshot(trainer: "Trainer") -> Snapshot:
 
 
 def save(trainer: "Trainer", folder: Path) -> None:
-    """Everything is written aside first, so that a failure leaves the folder's last checkpoint whole."""
+    """Write a checkpoint. It is written aside first, so that a failure leaves the last one whole."""
     engine = trainer.engine
     engine.refresh_whole_copy()
     if not (engine.group.is_main or engine.sharded):
@@ -69,6 +69,9 @@ def save(trainer: "Trainer", folder: Path) -> None:
             (draft,) = draft.iterdir()
         trainer.save_pretrained(draft / MODEL)
         if (folder / MODEL).exists():
+            for old in (folder / MODEL).iterdir():  # such as a model card that the user has added
+                if not (draft / MODEL / old.name).exists() and not _MODEL_FILE.fullmatch(old.name):
+                    (shutil.copytree if old.is_dir() else shutil.copy2)(old, draft / MODEL / old.name)
             shutil.move(folder / MODEL, Path(scratch, "replaced"))
         for name in (MODEL, WEIGHTS, MOMENTS, STATE):
             if (draft / name).exists():
@@ -79,13 +82,13 @@ def save(trainer: "Trainer", folder: Path) -> None:
 
 @torch.no_grad()
 def load(trainer: "Trainer", folder: Path) -> None:
-    trainer.engine.group.gather(None)  # the main process may still be writing it
+    trainer.engine.group.barrier()  # the main process may still be writing it
     if not folder.is_dir():
         raise UsageError(f"There is no checkpoint folder {folder}.")
     if (folder / WEIGHTS).exists() or (folder / MOMENTS).exists():
         _resume(trainer, Checkpoint.open(folder))
     else:
-        _copy_weights(_changing(trainer), _weights_alone(trainer, folder), folder)
+        _copy_weights(_trained_weights(trainer), _weights_alone(trainer, folder), folder)
         log.warning("%s holds no state that sayso can resume. Only its weights were loaded.", folder)
     trainer.engine.refresh_whole_copy()
 
@@ -113,32 +116,17 @@ def _resume(trainer: "Trainer", checkpoint: Checkpoint) -> None:
         raise UsageError(
             f"{checkpoint.folder} is a checkpoint of `sayso train`. Export it, and set model_path."
         )
-    state, weights = checkpoint.state["trlx"], _changing(trainer)
+    state, weights = checkpoint.state["trlx"], _trained_weights(trainer)
     moments: dict[str, Any] = checkpoint.tensors(MOMENTS) | state["counters"]
     _copy_weights(weights, checkpoint.tensors(WEIGHTS), checkpoint.folder)
-    trainer.opt.zero_grad()
-    trainer.opt.state.clear()
-    for key, value in moments.items():
-        name, kind = key.rsplit("/", 1)
-        if name not in weights:
-            raise UsageError(f"{checkpoint.folder} trained {name}, which this config does not.")
-        if kind == _GRADIENT:
-            weights[name].grad = _placed_like(weights[name], value)
-        else:
-            trainer.opt.state[weights[name]][kind] = _placed_like(weights[name], value)
+    if unknown := {key.rsplit("/", 1)[0] for key in moments} - weights.keys():
+        raise UsageError(f"{checkpoint.folder} trained {min(unknown)}, which this config does not.")
+    for name, weight in weights.items():
+        weight.grad = placed_like(weight, moments.pop(f"{name}/{_GRADIENT}", None))
+    load_optimizer_state(trainer.opt, weights, moments)
     vars(trainer.progress).update(state["progress"])
-    trainer.updates.pending = state["pending"]
+    trainer.accumulation.pending = state["pending"]
     # The closed form, so that a config with other rates or a longer schedule takes effect.
     trainer.scheduler.last_epoch = state["schedule"]
     for group, rate in zip(trainer.opt.param_groups, trainer.scheduler._get_closed_form_lr(), strict=True):
         group["lr"] = rate
-
-
-def _placed_like(weight: Tensor, value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    if value.shape != weight.shape:
-        return value.to(weight.device, copy=True)
-    placed = torch.zeros_like(weight, dtype=value.dtype)
-    copy_into(placed, value)
-    return placed
