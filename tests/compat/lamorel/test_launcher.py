@@ -181,6 +181,16 @@ def test_a_script_gets_its_overrides_as_typed_under_hydras_old_rules(refusal, tm
     assert "+rl_script_args.out=${rl_script_args.name}" in arguments
 
 
+def test_a_secret_from_the_environment_is_not_stored_or_passed_as_text(refusal, tmp_path, monkeypatch):
+    monkeypatch.setattr(launcher, "run_script", lambda *args, **options: sys.exit(repr((args, options))))
+    monkeypatch.setenv("MY_TOKEN", "open-sesame")
+    model = {"model_path": "none", "constructor_kwargs": {"token": "${oc.env:MY_TOKEN}"}}
+    command, printed = refusal(*saved_config(tmp_path, {"llm_configs": {"main": model}}, path=__file__))
+    stored = "".join(path.read_text() for path in tmp_path.glob("outputs/*/*/.hydra/*"))
+    assert "MY_TOKEN" in stored
+    assert "open-sesame" not in stored + command + printed
+
+
 def test_only_launched_scripts_see_the_stand_ins():
     for name in ("gym", "babyai", "babyai_text"):
         found = importlib.util.find_spec(name)
