@@ -103,7 +103,7 @@ def test_a_failing_close_is_one_warning_and_the_others_still_close(caplog, monke
     with EnvBatch("scripted_envs:Unclosable", {}, [0, 1, 2]) as batch:
         batch.reset({0: 0})
     assert len(closed) == 3
-    assert ["close raised ZeroDivisionError" in message for message in caplog.messages] == [True]
+    assert ["close (seed 0) raised ZeroDivisionError" in message for message in caplog.messages] == [True]
 
 
 def test_a_snapshot_is_a_copy_that_json_can_hold(monkeypatch):

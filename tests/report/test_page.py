@@ -13,7 +13,7 @@ from written_runs import episode, step, updates, viewed, write_run
 from sayso import UsageError
 from sayso.config.loading import INCIDENTAL
 from sayso.report import write_report
-from sayso.report.curves import curve
+from sayso.report.charts import curve
 from sayso.report.runs import SAME_EXPERIMENT, experiments, read_run
 
 OLD = "<title>old · sayso</title>"

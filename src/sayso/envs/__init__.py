@@ -1,10 +1,9 @@
-"""Text environments: their contract, prompts, and those that sayso brings. Importing registers them."""
+"""Text environments: the contract, prompt templates and the built-in ones, which this import registers."""
 
 import gymnasium as gym
 
 from sayso.envs import babyai
-from sayso.envs.batch import EnvBatch
-from sayso.envs.checker import check
+from sayso.envs.batch import EnvBatch, check
 from sayso.envs.contract import EVALUATION_SEEDS, Outcome, Reply, View
 from sayso.envs.factory import make
 from sayso.envs.prompts import Prompt, get_prompt

@@ -1,4 +1,4 @@
-"""What a text environment gives an agent, read from Gymnasium's tuples and validated."""
+"""The contract of a text environment, and the validation of what its `reset` and `step` return."""
 
 import math
 import numbers
@@ -29,13 +29,13 @@ _CONTRACT_KEYS = ("actions", "goal", "success", "token_rewards")
 
 @dataclass(frozen=True)
 class View:
-    """What the agent has before it acts."""
+    """What the agent sees before it acts."""
 
     observation: str
     actions: tuple[str, ...] | None = None  # None where the agent writes
     goal: str | None = None  # the latest that the episode gave
     info: Mapping[str, Any] = field(default_factory=dict)  # the rest of the environment's info
-    new_goal: bool = False  # the goal is not that of the step before
+    new_goal: bool = False  # the goal has changed since the step before
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Reply(str):
     tokens: tuple[int, ...]
     pieces: tuple[str, ...]  # each token's text
     finished: bool  # False if the limit on tokens cut it
-    adjoins: bool  # True if it continues the prompt's own text, and so brings any space that parts them
+    adjoins: bool  # True if it continues the prompt's own text, and so begins with any space between them
 
     def __new__(
         cls,
@@ -113,11 +113,12 @@ def mend(text: str) -> str:
 
 
 def show(value: Any) -> str:
+    """A value and its type, short enough for a message."""
     return f"{reprlib.repr(value)} ({type(value).__name__})"
 
 
 def plain(value: Any) -> Any:
-    """Python's own numbers and lists for those of numpy and torch."""
+    """Turn a numpy or torch value into Python's own number or list."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 

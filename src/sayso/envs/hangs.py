@@ -34,14 +34,19 @@ class HangWatch:
         threading.Thread(target=self._run, name="sayso-hang-watch", daemon=True).start()
 
     @contextmanager
-    def call(self, name: str) -> Iterator[None]:
-        """Surround a call into the user's code. Errors and warnings about it start with `name`."""
+    def waiting(self, name: str) -> Iterator[None]:
+        """Surround a call into the user's code. A warning about it starts with `name`."""
         self._current = (name, threading.get_ident(), time.monotonic())
         try:
-            with blame(name):
-                yield
+            yield
         finally:
             self._current = None
+
+    @contextmanager
+    def call(self, name: str) -> Iterator[None]:
+        """The same, and an error in the call becomes one message that starts with `name`."""
+        with self.waiting(name), blame(name):
+            yield
 
     def close(self) -> None:
         self._stopped.set()

@@ -1,4 +1,4 @@
-"""Prompts: how the views and actions of an episode become a model's context."""
+"""Prompt templates: how the views and actions of an episode become a model's context."""
 
 import string
 from collections.abc import Sequence

@@ -5,7 +5,7 @@ import multiprocessing.connection
 import os
 import signal
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,22 +13,19 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv
 
-from sayso.envs.contract import Outcome, Problem, View
-from sayso.envs.factory import Factory
-from sayso.envs.local import LocalEnvs, build_all
 from sayso.errors import SaysoError, blame
 
 _SECONDS_TO_CLOSE = 10
 
+Build = Callable[[Sequence[int]], Any]  # gives the LocalEnvs of some indices
+
 
 class RemoteEnvs:
-    """The methods of LocalEnvs, with the environments dealt out to processes."""
+    """Has the `call` and `close` of LocalEnvs, with the environments divided among processes."""
 
-    def __init__(
-        self, factory: Factory, indices: Sequence[int], processes: int, timeout: float | None
-    ) -> None:
-        self._name = factory.id
-        hosts = [partial(_Host, factory, indices[start::processes], timeout) for start in range(processes)]
+    def __init__(self, name: str, build: Build, indices: Sequence[int], processes: int) -> None:
+        self._name = name
+        hosts = [partial(_Host, name, build, indices[start::processes]) for start in range(processes)]
         try:
             # A fork would inherit the threads and the CUDA state of the trainer.
             self._vector = AsyncVectorEnv(hosts, shared_memory=False, context="spawn")
@@ -38,39 +35,18 @@ class RemoteEnvs:
                 'A script must do its work under `if __name__ == "__main__":`.'
             ) from error
 
-    def reset(self, seeds: Mapping[int, int]) -> dict[int, View]:
-        return self._ask("reset", seeds)
-
-    def step(self, actions: Mapping[int, str]) -> dict[int, Outcome]:
-        return self._ask("step", actions)
-
-    def expert(self, indices: Iterable[int]) -> dict[int, str]:
-        return self._ask("expert", dict.fromkeys(indices))
-
-    def has_expert(self, indices: Iterable[int]) -> dict[int, bool]:
-        return self._ask("has_expert", dict.fromkeys(indices))
-
-    def snapshot(self, indices: Iterable[int]) -> dict[int, Any]:
-        return self._ask("snapshot", dict.fromkeys(indices))
-
-    def fingerprint(self, indices: Iterable[int]) -> dict[int, str | None]:
-        return self._ask("fingerprint", dict.fromkeys(indices))
-
-    def problems(self, indices: Iterable[int]) -> dict[int, list[Problem]]:
-        return self._ask("problems", dict.fromkeys(indices))
-
-    def close(self, failing: bool) -> None:
+    def close(self) -> list[SaysoError]:
         if self._vector.closed:
-            return
+            return []
         try:
-            self._vector.call_async("close_envs", failing)
-            self._vector.call_wait(_SECONDS_TO_CLOSE)
+            self._vector.call_async("close_envs")
+            return [error for errors in self._vector.call_wait(_SECONDS_TO_CLOSE) for error in errors]
         except (EOFError, OSError, multiprocessing.TimeoutError):
-            pass  # The process is dead or stuck, and there is nothing left to ask of it.
+            return []  # The process is dead or stuck, and there is nothing left to ask of it.
         finally:
             self._kill()
 
-    def _ask(self, method: str, request: Mapping[int, Any]) -> dict[int, Any]:
+    def call(self, method: str, request: Mapping[int, Any]) -> dict[int, Any]:
         try:
             answers = self._vector.call("serve", method, dict(request))
         except (EOFError, OSError) as error:
@@ -83,6 +59,7 @@ class RemoteEnvs:
         return {index: merged[index] for index in request}
 
     def _deaths(self) -> str:
+        """Name the processes that have ended, and end the rest."""
         processes = self._vector.processes
         ended = multiprocessing.connection.wait([each.sentinel for each in processes], _SECONDS_TO_CLOSE)
         self._kill()
@@ -107,27 +84,26 @@ class _Host(gym.Env):
 
     observation_space = action_space = gym.spaces.Discrete(1)
 
-    def __init__(self, factory: Factory, indices: Sequence[int], timeout: float | None) -> None:
-        self._factory = factory
-        self._timeout = timeout
+    def __init__(self, name: str, build: Build, indices: Sequence[int]) -> None:
+        self._name = name
+        self._build = build
         self._indices = indices
-        self._envs: LocalEnvs | None = None  # Built late, since the vector also makes a host in the parent.
+        self._envs: Any = None  # Built on first use, since the vector also makes a host in the parent.
 
     def serve(self, method: str, request: Mapping[int, Any]) -> bytes:
         try:
             if self._envs is None:
                 _follow_parent()
-                self._envs = build_all(self._factory, self._indices, self._timeout)
+                self._envs = self._build(self._indices)
             own = {index: value for index, value in request.items() if index in self._indices}
-            answer = getattr(self._envs, method)(own)
-            with blame(f"{self._factory.id}: sending the result of {method} from its process"):
+            answer = self._envs.call(method, own)
+            with blame(f"{self._name}: sending the result of {method} from its process"):
                 return cloudpickle.dumps(answer)
         except SaysoError as error:
             return cloudpickle.dumps(error)
 
-    def close_envs(self, failing: bool) -> None:
-        if self._envs is not None:
-            self._envs.close(failing)
+    def close_envs(self) -> list[SaysoError]:
+        return [] if self._envs is None else self._envs.close()
 
 
 def _follow_parent() -> None:

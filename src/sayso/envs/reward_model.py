@@ -7,27 +7,27 @@ from typing import Any
 
 from sayso.errors import UsageError
 
-TEXTS_A_PASS = 32
+BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
 class Classifier:
-    """Judges prompt and reply together. It loads on first use, once a process."""
+    """A reward function that scores each prompt with its reply. The model loads on first use."""
 
     classifier: str
     label: str | None = None  # the last one by default
 
-    def wanted(self) -> int:
-        """The number of the label to reward. This reads the configuration alone, so it is quick."""
-        return _label_number(self.classifier, self.label)
+    def label_index(self) -> int:
+        """The index of the label to reward. This reads the configuration alone, so it is quick."""
+        return _label_index(self.classifier, self.label)
 
     def __call__(self, prompts: list[str], replies: list[str]) -> list[Any]:
         pairs = zip(prompts, replies, strict=True)
         texts = [prompt + ("" if getattr(reply, "adjoins", True) else " ") + reply for prompt, reply in pairs]
-        starts = range(0, len(texts), TEXTS_A_PASS)
-        return [verdict for start in starts for verdict in self._judge(texts[start : start + TEXTS_A_PASS])]
+        starts = range(0, len(texts), BATCH_SIZE)
+        return [verdict for start in starts for verdict in self._score(texts[start : start + BATCH_SIZE])]
 
-    def _judge(self, texts: list[str]) -> list[Any]:
+    def _score(self, texts: list[str]) -> list[Any]:
         import torch
 
         model, tokenizer = _load(self.classifier)
@@ -37,10 +37,10 @@ class Classifier:
             ).logits
         if logits.shape[-1] == 1:
             return logits[:, 0].tolist()  # a reward model, which has no labels
-        wanted = self.wanted()
+        wanted = self.label_index()
         return [
-            {"reward": chances[wanted].item(), "success": int(chances.argmax()) == wanted}
-            for chances in logits.softmax(-1)
+            {"reward": probabilities[wanted].item(), "success": int(probabilities.argmax()) == wanted}
+            for probabilities in logits.softmax(-1)
         ]
 
 
@@ -53,12 +53,12 @@ def as_classifier(reward: Any) -> Any:
     if "classifier" not in reward or reward.keys() - {"classifier", "label"}:
         raise UsageError(f"env.kwargs.reward takes the keys classifier and label, not {', '.join(reward)}")
     classifier = Classifier(str(reward["classifier"]), reward.get("label"))
-    classifier.wanted()
+    classifier.label_index()
     return classifier
 
 
 @functools.cache
-def _label_number(name: str, label: str | None) -> int:
+def _label_index(name: str, label: str | None) -> int:
     from transformers import AutoConfig
 
     from sayso.model.hub import reading
@@ -89,5 +89,5 @@ def _load(name: str) -> tuple[Any, Any]:
         tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="left", trust_remote_code=False)
     if tokenizer.pad_token is None:
         tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, tokenizer.eos_token_id
-    # The policy has loaded by now, so this follows it.
+    # The policy has loaded by now, so CUDA is initialised if the policy uses it.
     return model.to("cuda" if torch.cuda.is_initialized() else "cpu").eval(), tokenizer

@@ -1,4 +1,4 @@
-"""The user's reward function, called on a batch of replies and held to its contract."""
+"""The user's reward function, called on a batch of replies, with its results validated."""
 
 import functools
 import inspect
@@ -15,10 +15,12 @@ from sayso.importing import find_callable
 
 @dataclass(frozen=True)
 class Row:
+    """A prompt with the other columns of its row."""
+
     source: str  # the key of env.kwargs that gave it
     number: int  # among the rows of its source, from 1
     prompt: str
-    columns: Mapping[str, Any]  # the others
+    columns: Mapping[str, Any]
 
     def get(self, name: str) -> Any:
         """A column's value, under its name in any letter case. None where this row lacks it."""
@@ -27,6 +29,8 @@ class Row:
 
 
 class RewardFunction:
+    """Calls a reward function with the columns that its signature asks for."""
+
     def __init__(self, reward: Callable[..., Any] | str, columns: Sequence[str]) -> None:
         self._function = find_callable(reward, "reward") if isinstance(reward, str) else reward
         if not callable(self._function):
@@ -47,15 +51,15 @@ class RewardFunction:
             for argument, name in self._arguments.items()
         }
         with blame("the reward function"):
-            verdicts = plain(self._function(**kwargs))
-            if not isinstance(verdicts, Iterable) or isinstance(verdicts, str | Mapping | set):
-                raise UsageError(f"it must return a list with a reward for each reply, not {show(verdicts)}.")
-            verdicts = list(verdicts)
-        if len(verdicts) != len(replies):
+            results = plain(self._function(**kwargs))
+            if not isinstance(results, Iterable) or isinstance(results, str | Mapping | set):
+                raise UsageError(f"it must return a list with a reward for each reply, not {show(results)}.")
+            results = list(results)
+        if len(results) != len(replies):
             raise UsageError(
-                f"the reward function returned {len(verdicts)} rewards for {len(replies)} replies."
+                f"the reward function returned {len(results)} rewards for {len(replies)} replies."
             )
-        return [_read_verdict(self._name, *each) for each in zip(verdicts, rows, replies, strict=True)]
+        return [_read_result(self._name, *each) for each in zip(results, rows, replies, strict=True)]
 
 
 def _name_of(function: Callable[..., Any]) -> str:
@@ -87,19 +91,19 @@ def _match_arguments(function: Callable[..., Any], offered: Sequence[str]) -> di
     return arguments
 
 
-def _read_verdict(name: str, verdict: Any, row: Row, reply: str) -> tuple[float, dict[str, Any]]:
+def _read_result(name: str, result: Any, row: Row, reply: str) -> tuple[float, dict[str, Any]]:
     whose = f"for row {row.number} ({reprlib.repr(row.prompt)})"
     info: dict[str, Any] = {}
     parts = {}
-    if isinstance(verdict, Mapping):
-        if "reward" not in verdict:
-            raise UsageError(f"the dict {whose} has no key 'reward'. It has {show_names(verdict)}.")
-        if verdict.get("success") is not None:
-            info["success"] = read_flag(verdict["success"], f"the success {whose}")
-        parts = {key: value for key, value in verdict.items() if key not in ("reward", "success")}
-        verdict = verdict["reward"]
-    if isinstance(plain(verdict), list | tuple):
-        info["token_rewards"] = read_token_rewards(verdict, reply, f"the reward {whose}")
-        verdict = sum(info["token_rewards"], 0.0)
-    reward = read_number(verdict, f"the reward {whose}")
+    if isinstance(result, Mapping):
+        if "reward" not in result:
+            raise UsageError(f"the dict {whose} has no key 'reward'. It has {show_names(result)}.")
+        if result.get("success") is not None:
+            info["success"] = read_flag(result["success"], f"the success {whose}")
+        parts = {key: value for key, value in result.items() if key not in ("reward", "success")}
+        result = result["reward"]
+    if isinstance(plain(result), list | tuple):
+        info["token_rewards"] = read_token_rewards(result, reply, f"the reward {whose}")
+        result = sum(info["token_rewards"], 0.0)
+    reward = read_number(result, f"the reward {whose}")
     return reward, info | {"rewards": {"reward" if name in parts else name: reward, **parts}}

@@ -104,8 +104,8 @@ class Prompts(TextEnv):
 
     @staticmethod
     def step_many(envs: Sequence["Prompts"], actions: Sequence[str]) -> list[Transition]:
-        verdicts = envs[0]._reward([env._row for env in envs], actions)
-        return [("", reward, True, False, info) for reward, info in verdicts]
+        results = envs[0]._reward([env._row for env in envs], actions)
+        return [("", reward, True, False, info) for reward, info in results]
 
 
 def _read(source: Any, column: str, key: str) -> list[Row]:

@@ -5,7 +5,6 @@ import io
 import itertools
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -120,9 +119,9 @@ def _read_text(path: Path) -> str:
         raise UsageError(f"it cannot be read: {error.strerror}.") from error
     if "\0" in text:
         raise UsageError("it holds NUL characters, so it is not UTF-8 text. Save it as UTF-8.")
-    # Text copied from Markdown keeps its fence. The lines stay, so that messages count them rightly.
-    fenced = re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL)
-    return fenced[1] + fenced[2] if fenced else text
+    if text.lstrip().startswith("```") and text.rstrip().endswith("\n```"):
+        raise UsageError("it is wrapped in a Markdown fence. Remove the first and the last line of ```.")
+    return text
 
 
 def _parse_json(text: str, first_line: int) -> Any:
@@ -143,14 +142,18 @@ def _read_csv(text: str, names: tuple[str, ...]) -> _Records:
     named = [_fold(name) for name in header if name]
     if twice := [name for name in named if named.count(name) > 1]:
         raise UsageError(f"its header has the column {twice[0]!r} twice.")
-    for place, cells in records:
+    place, row = "", {}
+    for line, cells in records:
         if any(cells[max(at for at, name in enumerate(header) if name) + 1 :]):
-            raise UsageError(f"{place} has more cells than the header. Quote text that holds {separator!r}.")
-        if cells != header:  # Files that were joined repeat their header.
-            yield (
-                place,
-                {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name},
-            )
+            raise UsageError(f"{line} has more cells than the header. Quote text that holds {separator!r}.")
+        if cells == header:
+            raise UsageError(f"{line} repeats the header. Remove it.")
+        if any(cells):
+            place, pairs = line, itertools.zip_longest(header, cells, fillvalue="")
+            row = {name: cell for name, cell in pairs if name}
+            yield place, row
+    if _fold(next(iter(row.values()), "")).rstrip(":") in ("total", "totals", "grand total"):
+        raise UsageError(f"{place} looks like a spreadsheet's total. Remove it, or move it up if it is data.")
 
 
 def _find_header(lines: list[str], names: tuple[str, ...]) -> tuple[int, str]:

@@ -1,4 +1,4 @@
-"""Showing a run: as a page, in a terminal and in trackers. It reads files, and knows nothing of models."""
+"""Shows a run as a page, in a terminal and in trackers. This package reads logs, and loads no model."""
 
 from sayso.report.page import write_report
 

@@ -1,23 +1,25 @@
-"""Learning curves as SVG, by matplotlib. Titles and legends are the page's, so no user's text gets here."""
+"""Learning curves as SVG. The page adds titles and legends, so matplotlib never sees a user's text."""
 
 import io
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import matplotlib.style
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
-from sayso.report.curves import Curve, curve
 from sayso.report.metrics import OUTCOMES
-from sayso.report.runs import Experiment
+from sayso.report.runs import Experiment, Run, mean_of
 
 # Middle tones, since one drawing serves a light page and a dark one.
 COLOURS = ("#3b76e0", "#e8833a", "#1fa187", "#c8569b", "#8a6fdf", "#b59b1c", "#4fb4dc", "#8b8f98")
 NOT_CHARTED = ("update", "steps", "episodes", "eval_success", "eval_return")
+MOST_POINTS = 150
 LARGE, SMALL = (6.0, 3.1), (3.1, 1.75)  # inches
 
 _STYLE = {
@@ -43,11 +45,56 @@ class Chart:
     name: str
     svg: str
     large: bool
-    evaluated: bool  # it has dots for held-out levels
+    evaluated: bool  # it has dots for evaluation during training
+
+
+@dataclass(frozen=True)
+class Line:
+    x: np.ndarray
+    y: np.ndarray
+
+
+@dataclass(frozen=True)
+class Curve:
+    """An experiment's metric. The mean and band cover the stretch that all its runs have."""
+
+    runs: list[Line]
+    x: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def curve(runs: Sequence[Run], name: str, axis: str) -> Curve | None:
+    """A metric of these runs against `axis`, which is "steps" or "update". None if no run has it."""
+    lines = [line for run in runs if (line := _line(run, name, axis))]
+    if not lines:
+        return None
+    start, end = max(line.x[0] for line in lines), min(line.x[-1] for line in lines)
+    # Runs whose episodes differ in length reach an update after different numbers of steps.
+    x = np.unique(np.concatenate([line.x for line in lines]))
+    x = x[(start <= x) & (x <= end)]
+    if len(x) > MOST_POINTS:
+        x = np.linspace(start, end, MOST_POINTS)
+    table = np.array([np.interp(x, line.x, line.y) for line in lines])
+    return Curve(lines, x, table.mean(axis=0), table.min(axis=0), table.max(axis=0))
+
+
+def _line(run: Run, name: str, axis: str) -> Line | None:
+    """One run's metric, with neighbouring updates averaged down to MOST_POINTS."""
+    lines = [line for line in run.metrics if name in line and axis in line]
+    if not lines:
+        return None
+    size = math.ceil(len(lines) / MOST_POINTS)
+    # Counted from the end, so that the last point is as steady as the others.
+    parts = [lines[max(end - size, 0) : end] for end in range(len(lines), 0, -size)][::-1]
+    return Line(
+        np.array([part[-1][axis] for part in parts]), np.array([mean_of(part, name) for part in parts])
+    )
 
 
 def colour(index: int) -> str:
-    """Past the palette, hues go round by the golden angle."""
+    """An experiment's colour. Once the palette is used up, hues follow the golden angle."""
     if index < len(COLOURS):
         return COLOURS[index]
     return matplotlib.colors.to_hex(tuple(matplotlib.colors.hsv_to_rgb((index * 0.382 % 1, 0.7, 0.75))))

@@ -52,7 +52,7 @@ def _render(runs: Sequence[Run]) -> str:
     # The slow imports wait until the folders have been read.
     import jinja2
 
-    from sayso.report import charts, curves, sample
+    from sayso.report import charts, sample
 
     groups = experiments(runs)
     axis = "steps" if all(run.reached("steps") for run in runs if run.metrics) else "update"
@@ -81,7 +81,7 @@ def _render(runs: Sequence[Run]) -> str:
             (name, each) for name, run in zip(names, runs, strict=True) for each in findings(run.metrics)
         ],
         approximate=[name for name, run in zip(names, runs, strict=True) if run.approximate],
-        averaged=any(len(run.metrics) > curves.MOST_POINTS for run in runs),
+        averaged=any(len(run.metrics) > charts.MOST_POINTS for run in runs),
         differing=differing(runs),
         viewed=viewed,
         asset=lambda name: (ASSETS / name).read_text(encoding="utf-8"),

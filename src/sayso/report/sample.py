@@ -15,7 +15,7 @@ from sayso.report.text import printable, shortened
 
 MOST_EPISODES = 300
 LONGEST_TEXT = 20_000
-FEWEST_EPISODES = 6  # one episode may take this part of the room, and loses its later steps beyond it
+FEWEST_EPISODES = 6  # an episode that needs more than a sixth of the room loses its later steps
 
 
 @dataclass(frozen=True)

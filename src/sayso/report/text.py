@@ -12,7 +12,7 @@ def printable(text: str) -> str:
 
 
 def shortened(text: str, limit: int) -> str:
-    """Both ends of a long text: a prompt starts with the task and ends with the question."""
+    """Cut the middle out of a long text, since a prompt starts with the task and ends with the question."""
     if len(text) <= limit:
         return text
     half = limit // 2

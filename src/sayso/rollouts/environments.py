@@ -24,13 +24,13 @@ class Environments:
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, tuple[View, Any]]:
         """Each first view, with the environment's snapshot."""
-        return self._everywhere(seeds, lambda own: self._pictured(self.batch.reset(own)))
+        return self._on_owners(seeds, lambda own: self._with_snapshots(self.batch.reset(own)))
 
     def step(self, actions: Mapping[int, str]) -> dict[int, tuple[Outcome, Any]]:
-        return self._everywhere(actions, lambda own: self._pictured(self.batch.step(own)))
+        return self._on_owners(actions, lambda own: self._with_snapshots(self.batch.step(own)))
 
     def expert(self, indices: Iterable[int]) -> dict[int, str]:
-        return self._everywhere(dict.fromkeys(indices), lambda own: self.batch.expert(list(own)))
+        return self._on_owners(dict.fromkeys(indices), lambda own: self.batch.expert(list(own)))
 
     def fingerprint(self) -> str | None:
         """A digest of the environment's training data, or None where it gives none."""
@@ -46,13 +46,14 @@ class Environments:
     def close(self) -> None:
         self.batch.close()
 
-    def _pictured(self, results: dict[int, T]) -> dict[int, tuple[T, Any]]:
+    def _with_snapshots(self, results: dict[int, T]) -> dict[int, tuple[T, Any]]:
         snapshots = self.batch.snapshot(list(results))
         return {index: (result, snapshots[index]) for index, result in results.items()}
 
-    def _everywhere(
+    def _on_owners(
         self, arguments: Mapping[int, Any], call: Callable[[dict[int, Any]], dict[int, T]]
     ) -> dict[int, T]:
+        """Run `call` on this worker's own environments, and gather the results of all workers."""
         own = {index: argument for index, argument in arguments.items() if index in self.own}
         shares = self.group.gather(call(own) if own else {})
         return {index: shares[index % self.group.size][index] for index in arguments}

@@ -1,4 +1,4 @@
-"""minigrid's level generator and bot have loops that may never end. These bound them from outside."""
+"""Limits on the loops of minigrid's level generator and bot, which could otherwise run for ever."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -10,8 +10,8 @@ from minigrid.utils.baby_ai_bot import BabyAIBot
 
 from sayso.errors import UsageError, whole_number
 
-# In random numbers: for one layout, and for all the layouts of one reset. Sixteen objects in a room are
-# so seldom all reachable that a reset takes some 50,000.
+# How many random numbers one layout may draw, and how many a whole reset may. A valid reset with sixteen
+# objects in a room draws some 50,000, since they are seldom all reachable.
 _DRAWS_TO_REDRAW = 50_000
 _DRAWS_TO_GIVE_UP = 3_000_000
 _SEARCHES_PER_STEP = 200
@@ -27,7 +27,7 @@ _SIZES = {
 
 
 def check_sizes(kwargs: Mapping[str, Any]) -> None:
-    """minigrid takes any value for these, and fails later without naming it."""
+    """Refuse a size that is out of range. minigrid would fail later, without naming it."""
     for key, (least, most) in _SIZES.items():
         if kwargs.get(key) is not None:
             whole_number(key, kwargs[key], least, most)

@@ -19,7 +19,7 @@ from minigrid.envs.babyai.core.verifier import (
 )
 from minigrid.envs.babyai.goto import GoToLocal
 
-from sayso.envs.babyai.sentences import get_speaker
+from sayso.envs.babyai.sentences import get_describer
 from sayso.errors import UsageError, one_of, whole_number
 
 TASKS = ("goto", "pickup", "putnext", "sequence", "unlock")
@@ -35,7 +35,7 @@ class Described(RoomGridLevel):
 
     def __init__(self, language: str = "en", **kwargs: Any) -> None:
         self.language = language
-        self._speaker = get_speaker(language, "original")
+        self._describer = get_describer(language, "original")
         super().__init__(**kwargs)
 
     def reset(self, **kwargs: Any) -> Any:
@@ -48,7 +48,7 @@ class Described(RoomGridLevel):
         return observation, reward, terminated, truncated, info | self._info(observation)
 
     def _info(self, observation: dict[str, Any]) -> dict[str, Any]:
-        return {"descriptions": self._speaker.describe(observation["image"], self.carrying)}
+        return {"descriptions": self._describer.describe(observation["image"], self.carrying)}
 
 
 class DescribedGoToLocal(Described, GoToLocal):

@@ -1,12 +1,13 @@
-"""From the agent's view of the grid to sentences, in English or French."""
+"""BabyAI's words: sentences for what the agent sees, the names of its actions, and GLAM's replacements."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from minigrid.core.constants import IDX_TO_COLOR, IDX_TO_OBJECT
 
-from sayso.errors import one_of
+from sayso.errors import UsageError, one_of
 
 LANGUAGES = ("en", "fr")
 WORDINGS = ("original", "corrected")
@@ -28,15 +29,20 @@ _NOTHING = ("unseen", "empty")
 def describe(env: Any, language: str = "en", wording: str = "original") -> list[str]:
     """What the agent of a minigrid environment carries and sees, as BabyAI-Text's sentences."""
     level = env.unwrapped
-    return get_speaker(language, wording).describe(level.gen_obs()["image"], level.carrying)
+    return get_describer(language, wording).describe(level.gen_obs()["image"], level.carrying)
 
 
 @dataclass(frozen=True)
 class English:
+    """Describes a view of the grid in English. A subclass changes the words, not what is described."""
+
     corrected: bool  # False keeps the original's faults of grammar
 
     def describe(self, image: Any, carrying: Any) -> list[str]:
-        """`image[x][y]` is (type, colour, state). The agent faces y=0 from the middle of the last row."""
+        """A sentence for what the agent carries, for each wall in line with it, and for each object.
+
+        `image[x][y]` is (type, colour, state). The agent faces y=0 from the middle of the last row.
+        """
         cells = image.tolist()
         kinds = [[IDX_TO_OBJECT[cell[0]] for cell in column] for column in cells]
         middle, last = len(cells) // 2, len(cells) - 1
@@ -49,27 +55,27 @@ class English:
         for direction, line in lines_of_sight.items():
             things = [(steps, kind) for steps, kind in enumerate(line, 1) if kind not in _NOTHING]
             if things and things[0][1] == "wall":
-                sentences.append(self.wall(self.leg(things[0][0], direction)))
+                sentences.append(self.wall(self.offset(things[0][0], direction)))
         for x, column in enumerate(cells):
             for y, (_, colour, state) in enumerate(column):
                 if kinds[x][y] not in (*_NOTHING, "wall") and (x, y) != (middle, last):
                     door = _DOOR_STATES[state] if kinds[x][y] == "door" else None
-                    legs = [(abs(x - middle), "left" if x < middle else "right"), (last - y, "forward")]
-                    place = [self.leg(steps, direction) for steps, direction in legs if steps]
+                    offsets = [(abs(x - middle), "left" if x < middle else "right"), (last - y, "forward")]
+                    place = [self.offset(steps, direction) for steps, direction in offsets if steps]
                     sentences.append(self.thing(IDX_TO_COLOR[colour], kinds[x][y], door, place))
         return sentences
 
     def carrying(self, colour: str, kind: str) -> str:
         return f"You carry a {colour} {kind}"
 
-    def wall(self, leg: str) -> str:
-        return f"You see a wall {leg}"
+    def wall(self, offset: str) -> str:
+        return f"You see a wall {offset}"
 
-    def thing(self, colour: str, kind: str, state: str | None, legs: list[str]) -> str:
+    def thing(self, colour: str, kind: str, state: str | None, offsets: list[str]) -> str:
         article = "an" if self.corrected and state == "open" else "a"
-        return " ".join(filter(None, ["You see", article, state, colour, kind, " and ".join(legs)]))
+        return " ".join(filter(None, ["You see", article, state, colour, kind, " and ".join(offsets)]))
 
-    def leg(self, steps: int, direction: str) -> str:
+    def offset(self, steps: int, direction: str) -> str:
         return f"{steps} {'step' if steps == 1 else 'steps'} {direction}"
 
     def goal(self, mission: str) -> str:
@@ -80,14 +86,14 @@ class French(English):
     def carrying(self, colour: str, kind: str) -> str:
         return f"Tu portes {self._noun(colour, kind) if self.corrected else f'une {kind} {colour}'}"
 
-    def wall(self, leg: str) -> str:
-        return f"Tu vois un mur à {leg}"
+    def wall(self, offset: str) -> str:
+        return f"Tu vois un mur à {offset}"
 
-    def thing(self, colour: str, kind: str, state: str | None, legs: list[str]) -> str:
-        words = ["Tu vois", self._noun(colour, kind), state and FRENCH[state], " et ".join(legs)]
+    def thing(self, colour: str, kind: str, state: str | None, offsets: list[str]) -> str:
+        words = ["Tu vois", self._noun(colour, kind), state and FRENCH[state], " et ".join(offsets)]
         return " ".join(filter(None, words))
 
-    def leg(self, steps: int, direction: str) -> str:
+    def offset(self, steps: int, direction: str) -> str:
         return f"{steps} pas {FRENCH[direction]}"
 
     def goal(self, mission: str) -> str:
@@ -104,6 +110,81 @@ class French(English):
         return f"une {FRENCH[kind]} {FRENCH[colour]}"
 
 
-def get_speaker(language: str, wording: str) -> English:
+def get_describer(language: str, wording: str) -> English:
     corrected = one_of("wording", wording, WORDINGS) == "corrected"
     return French(corrected) if one_of("language", language, LANGUAGES) == "fr" else English(corrected)
+
+
+# The last three actions do nothing: they are GLAM's distractors.
+_ACTIONS = {
+    "en": "turn left, turn right, go forward, pick up, drop, toggle, sleep, do nothing, think",
+    "fr": "tourner à gauche, tourner à droite, aller tout droit, attraper, lâcher, basculer, "
+    "dormir, ne rien faire, penser",
+}
+_SYNONYMS = {
+    "synonyms": "rotate left, rotate right, move ahead, take, release, switch",
+    "second-synonyms": "shift left, shift right, go ahead, take, release, turn",
+}
+
+# Each word's replacements: unseen in English, unseen in French, invented.
+_NOUNS = {
+    "key": ("chair", "chaise", "dax"),
+    "ball": ("table", "table", "xolo"),
+    "box": ("car", "voiture", "afze"),
+}
+_ADJECTIVES = {
+    "red": ("vermilion", "vermilion", "faze"),
+    "green": ("jade", "jade", "jatu"),
+    "blue": ("cyan", "cyan", "croh"),
+    "purple": ("violet", "mauve", "vurst"),
+    "yellow": ("golden", "dorée", "gakul"),
+    "grey": ("silver", "argente", "sil"),
+}
+_WORD_SETS = {
+    origin + suffix: table
+    for origin in ("unseen", "invented")
+    for suffix, table in [("-nouns", _NOUNS), ("-adjectives", _ADJECTIVES), ("", _NOUNS | _ADJECTIVES)]
+}
+
+
+def action_names(actions: int | str | Sequence[str], language: str) -> tuple[str, ...]:
+    """The names that the `actions` option stands for. A name's position decides its effect."""
+    if isinstance(actions, Sequence) and not isinstance(actions, str):
+        named = all(isinstance(name, str) and name.strip() for name in actions)
+        if not actions or not named or len(set(actions)) < len(actions):
+            raise UsageError(f"actions must list names that all differ, not {actions!r}.")
+        return tuple(actions)
+    one_of("actions, if not a list of names,", actions, (3, 6, 9, *_SYNONYMS))
+    if not isinstance(actions, str):
+        return tuple(_ACTIONS[language].split(", ")[: int(actions)])
+    if language != "en":
+        raise UsageError(f"actions={actions!r} exists only in English. List your own names instead.")
+    return tuple(_SYNONYMS[actions].split(", "))
+
+
+@dataclass(frozen=True)
+class Replacer:
+    """Replaces nouns and adjectives in a text."""
+
+    changes: dict[str, str]
+    whole_words: bool  # The original replaces substrings, and so the "verte" in "ouverte".
+
+    def __call__(self, text: str) -> str:
+        if not self.changes:
+            return text
+        pattern = "|".join(self.changes)
+        if self.whole_words:
+            pattern = rf"(?<!fermée à )\b(?:{pattern})\b"
+        return re.sub(pattern, lambda found: self.changes[found[0]], text)
+
+
+def word_replacer(words: str | None, language: str, corrected: bool) -> Replacer:
+    one_of("words", words, (None, *_WORD_SETS))
+    if words is None:
+        return Replacer({}, corrected)
+    french = language == "fr"
+    column = 2 if words.startswith("invented") else int(french)
+    changes = {FRENCH[word] if french else word: row[column] for word, row in _WORD_SETS[words].items()}
+    if corrected and changes.get("grise") == "argente":
+        changes["grise"] = "argent"
+    return Replacer(changes, corrected)
