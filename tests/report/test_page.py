@@ -11,10 +11,9 @@ import pytest
 from written_runs import episode, step, updates, viewed, write_run
 
 from sayso import UsageError
-from sayso.config.loading import INCIDENTAL
 from sayso.report import write_report
 from sayso.report.charts import curve
-from sayso.report.runs import SAME_EXPERIMENT, experiments, read_run
+from sayso.report.runs import experiments, read_run
 
 OLD = "<title>old · sayso</title>"
 
@@ -227,8 +226,14 @@ def test_labels_of_unlike_runs_are_short_and_still_differ(tmp_path):
     ]
 
 
-def test_an_experiment_is_what_training_calls_one_run_but_for_the_seed():
-    assert set(SAME_EXPERIMENT) == {"seed", *INCIDENTAL}
+def test_secrets_tell_experiments_apart_but_stay_out_of_the_page(tmp_path):
+    kwargs = [{"login": {"someone": f"made-up-{at}"}, "token": "made-up-token"} for at in range(2)]
+    runs = [write_run(tmp_path / f"run{at}", env={"id": "mine:Env", "kwargs": kwargs[at]}) for at in range(2)]
+    page = write_report(runs, tmp_path / "page.html")
+    assert not re.search(f"made-up|someone|{re.escape(str(tmp_path))}", page.read_text())
+    assert [group.label for group in experiments(list(map(read_run, runs)))] == [
+        f"env.kwargs.login=<withheld> (run{at})" for at in range(2)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -116,12 +116,14 @@ def test_markup_and_escapes_stay_text(show, tmp_path):
     fields = dict.fromkeys(["observation", "prompt", "action", "snapshot"], text)
     steps = step(**fields, candidates=[text], probabilities=[1.0]), step(**fields, candidates=None)
     metrics = [{**line, MARKUP: line["update"]} for line in updates([0.0, 1.0])]
-    odd = write_run(tmp_path / "<i>odd", metrics, [episode(*steps, goal=text)], env={"id": MARKUP + "\x1b"})
-    page = show(odd, write_run(tmp_path / "plain", env={"id": "plain"}))
+    odd = write_run(
+        tmp_path / "<i>odd", metrics, [episode(*steps, goal=text)], prompt={"system": MARKUP + "\x1b"}
+    )
+    page = show(odd, write_run(tmp_path / "plain", prompt={"system": "plain"}))
     assert texts(page, "#goal, #picture, .chosen span:first-child, #observation, #prompt") == [shown] * 5
     page.keyboard.press("ArrowRight")
     assert texts(page, "#action") == [shown]
-    assert texts(page, "#curves .key")[0] == rf"env.id={MARKUP}\x1b"
+    assert texts(page, "#curves .key")[0] == rf"prompt.system={MARKUP}\x1b"
     assert texts(page, "figcaption") == ["return", MARKUP]
     assert texts(page, "#run option") == ["<i>odd", "plain"]
     assert (page.locator("img").count(), page.title()) == (0, "2 runs compared · sayso")

@@ -11,19 +11,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import yaml
-
+from sayso.config.loading import is_incidental, read_yaml
+from sayso.config.sharing import shareable
 from sayso.errors import UsageError
+from sayso.files import flatten
 from sayso.report.metrics import OUTCOMES, Metrics, watched
 from sayso.report.text import shortened
 
-FORMAT = 1
-
-# Runs that differ in these alone repeat one experiment.
-SAME_EXPERIMENT = (
-    *("seed", "output", "updates", "workers", "checkpoint", "eval", "distributed", "log"),
-    *("model.device", "model.token_budget", "model.gradient_checkpointing", "env.parallel"),
-)
 MAIN_KEYS = ("model.name", "env.id", "algorithm.name")
 LABEL_KEYS = 4  # a label names every setting that differs, up to this many
 
@@ -31,7 +25,8 @@ LABEL_KEYS = 4  # a label names every setting that differs, up to this many
 @dataclass(frozen=True)
 class Run:
     path: Path
-    settings: dict[str, str]  # by dotted key, as one would write them on the command line
+    settings: dict[str, str]  # those that may be shown, by dotted key, as on the command line
+    private: dict[str, str]  # the same keys with their true values, to compare but never to show
     metrics: list[Metrics]  # the `watched` line of each update
     has_success: bool
     approximate: bool  # some successes and returns come from a log without figures of the policy's own
@@ -65,15 +60,16 @@ def mean_of(lines: Sequence[Metrics], name: str) -> float:
 
 
 def read_run(path: Path) -> Run:
-    settings, lines = _read_settings(path), read_metrics(path)
+    settings, private = _read_settings(path)
+    lines = read_metrics(path)
     # Runs of sayso 0.1.0, and those with eval.curve=false, log only the episodes that ended in each update.
     older = list(takewhile(lambda line: "policy_return" not in line, lines))
     approximate = any("return" in line for line in older)
     if approximate:
         _estimate_outcomes(older, path / "episodes.jsonl", settings)
-    has_success = all(line.get("has_success", True) for line in lines)
+    has_success = all(line.get("has_success", True) for line in lines[len(older) :] or lines)
     metrics = [watched(line | {"has_success": has_success}) for line in lines]
-    return Run(path, settings, metrics, has_success, approximate)
+    return Run(path, settings, private, metrics, has_success, approximate)
 
 
 class _Played(NamedTuple):
@@ -82,16 +78,18 @@ class _Played(NamedTuple):
     length: int
     outcome: tuple[float, float]  # success and return
     demonstrated: bool
+    judged: bool  # its success is known to be the environment's own verdict
 
 
 def _estimate_outcomes(lines: list[Metrics], log: Path, settings: Mapping[str, str]) -> None:
     """Give these lines the policy's success and return, as far as the episodes in `log` can tell them."""
     episodes = [episode for episode in _read_played(log) if episode.update <= lines[-1]["update"]]
     whole_log = len(episodes) == sum(line.get("episodes", 0) for line in lines)
-    # Success may only mean a return above 0. That says nothing where every return is above 0.
-    outcomes = {episode.outcome for episode in episodes}
-    if whole_log and all(success and reward > 0 for success, reward in outcomes) and outcomes - {(1, 1)}:
-        lines[0]["has_success"] = False
+    # These logs do not say whether the environment judged success, so showing it takes evidence.
+    binary = all(episode.outcome[1] in (0, 1) for episode in episodes)
+    if whole_log and not binary and not any(episode.judged for episode in episodes):
+        for line in lines:
+            line["has_success"] = False
     cloning = int(settings.get("algorithm.clone_updates", 0))
     episodes = [episode for episode in episodes if episode.update > cloning]
     if settings.get("policy.kind") == "language" and episodes and all(each.demonstrated for each in episodes):
@@ -108,14 +106,13 @@ def _estimate_outcomes(lines: list[Metrics], log: Path, settings: Mapping[str, s
         begun[clocks[episode.seed % count] // steps].append(episode.outcome)
         clocks[episode.seed % count] += episode.length
     # An update counts once all the episodes that began in it have ended, the long ones too.
+    pooled: list[tuple[float, float]] = []
     for update, line in enumerate(lines[cloning : cloning + min(clocks) // steps]):
-        if begun[update]:
-            success, reward = map(fmean, zip(*begun[update], strict=True))
-            line |= {
-                "policy_success": success,
-                "policy_return": reward,
-                "policy_episodes": len(begun[update]),
-            }
+        pooled += begun[update]
+        if len(pooled) >= count:  # Most updates begin only a few episodes, too few for a point.
+            success, reward = map(fmean, zip(*pooled, strict=True))
+            line |= {"policy_success": success, "policy_return": reward, "policy_episodes": len(pooled)}
+            pooled = []
 
 
 def _read_played(log: Path) -> Iterator[_Played]:
@@ -123,33 +120,43 @@ def _read_played(log: Path) -> Iterator[_Played]:
         try:
             steps, outcome = episode["steps"], (float(episode["success"]), float(episode["return"]))
             demonstrated = not (steps[0].get("probabilities") or steps[0].get("logprobs"))
-            yield _Played(int(episode["update"]), int(episode["seed"]), len(steps), outcome, demonstrated)
+            is_babyai = str(steps[0].get("snapshot")).startswith("grid1 ")
+            judged = is_babyai or outcome[0] != (outcome[1] > 0)
+            yield _Played(
+                int(episode["update"]), int(episode["seed"]), len(steps), outcome, demonstrated, judged
+            )
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise UsageError(f"{log} is damaged: line {number} is not an episode") from error
 
 
 def experiments(runs: Sequence[Run]) -> list[Experiment]:
-    incidental = tuple(f"{key}." for key in SAME_EXPERIMENT)
-    keys = [key for key in differing(runs) if not f"{key}.".startswith(incidental)]
+    """Group the runs that differ only in their seed, or in settings that a resumed run may change."""
+    keys = [key for key in differing(runs) if key != "seed" and not is_incidental(key)]
     groups = _grouped(runs, keys)
-    named = keys if len(keys) <= LABEL_KEYS else _telling([group[0] for group in groups], keys)
-    return [Experiment(_label(group[0], named, len(keys) - len(named)), group) for group in groups]
+    named = keys if len(keys) <= LABEL_KEYS else _distinguishing([group[0] for group in groups], keys)
+    labels = [_label(group[0], named, len(keys) - len(named)) for group in groups]
+    # Withheld values all look alike, so such an experiment also gets the name of its first run.
+    return [
+        Experiment(f"{label} ({group[0].name})" if labels.count(label) > 1 else label, group)
+        for label, group in zip(labels, groups, strict=True)
+    ]
 
 
 def differing(runs: Sequence[Run]) -> list[str]:
-    counts = Counter(setting for run in runs for setting in run.settings.items())
+    """The keys whose values are not the same in all runs."""
+    counts = Counter(setting for run in runs for setting in run.private.items())
     return list(dict.fromkeys(key for (key, _), count in counts.items() if count < len(runs)))
 
 
 def _grouped(runs: Sequence[Run], keys: Sequence[str]) -> list[list[Run]]:
     groups = defaultdict(list)
     for run in runs:
-        groups[tuple(map(run.settings.get, keys))].append(run)
+        groups[tuple(map(run.private.get, keys))].append(run)
     return list(groups.values())
 
 
-def _telling(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
-    """Of many differences, the main ones and as many more as tell these runs apart."""
+def _distinguishing(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
+    """Choose the main keys, and as many more as it takes to tell these runs apart."""
     chosen = [key for key in MAIN_KEYS if key in keys]
     while len(_grouped(runs, chosen)) < len(runs):
         chosen.append(max(keys, key=lambda key: len(_grouped(runs, [*chosen, key]))))
@@ -200,27 +207,22 @@ def read_metrics(folder: Path) -> list[Metrics]:
     return lines
 
 
-def _read_settings(folder: Path) -> dict[str, str]:
+def _read_settings(folder: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """A run's settings as they may be shown, and the true values under the same keys."""
     path = folder / "config.yaml"
     if not path.is_file():
         inside = any(folder.glob("*/config.yaml"))
         hint = f" To compare the runs in it, give {folder / '*'}" if inside else ""
         raise UsageError(f"{folder} is not a run folder: there is no {path}.{hint}")
-    try:
-        tree = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise UsageError(f"cannot read {path}: {error}") from error
-    if not isinstance(tree, dict):
-        raise UsageError(f"{path} holds no settings")
-    if tree.get("format", FORMAT) != FORMAT:
-        raise UsageError(f"{path} has format {tree['format']}; this sayso reads {FORMAT}. Upgrade sayso.")
-    return dict(_written(tree))
+    tree = read_yaml(path)
+    shown = {key: _as_text(value) for key, value in flatten(shareable(tree)) if value != {}}
+    leaves = list(flatten(tree))
+    # A dict that is withheld as a whole has one key, under which all its leaves belong.
+    private = {
+        key: _as_text([leaf for leaf in leaves if f"{leaf[0]}.".startswith(f"{key}.")]) for key in shown
+    }
+    return shown, private
 
 
-def _written(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in section.items():
-        if isinstance(value, Mapping):
-            yield from _written(value, f"{prefix}{key}.")
-        else:
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-            yield f"{prefix}{key}", text
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
