@@ -97,8 +97,8 @@ def older_run(folder, played, **algorithm):
 
 
 def test_an_older_log_counts_each_episode_in_the_update_that_began_it(tmp_path):
-    # Wins are quick and losses take 5 steps. The one that begins in update 4 is still open.
-    played = [(1, 10, 1, 1), (3, 11, 5, 0), (3, 12, 5, 0), (3, 13, 1, 1), (4, 15, 2, 1)]
+    # Wins are quick and losses are slow. The episodes that begin in update 4 are still open.
+    played = [(1, 10, 1, 1), (2, 11, 4, 0), (3, 12, 5, 0), (3, 13, 1, 1), (4, 15, 2, 1)]
     run = older_run(tmp_path / "run", played)
     found = curve([read_run(run)], "success", "update")
     assert (found.x.tolist(), found.mean.tolist()) == ([1, 3], [pytest.approx(1 / 3), 1])
