@@ -46,6 +46,7 @@ GRACE_TO_SAVE = 25.0  # between Ctrl-C or SIGTERM and the kill; a second Ctrl-C 
 GRACE_AFTER_FAILURE = 10.0
 
 # A worker finds sayso where its launcher did, even if that folder is not on its own path.
+_SOURCE_ROOT = str(Path(__file__).parents[2])
 _START = f"import sys; sys.path.append(sys.argv[1]); import {worker.__name__} as w; w.serve(int(sys.argv[2]))"
 
 
@@ -116,7 +117,7 @@ class Worker:
         self.rank = rank
         self._pipe, theirs = Pipe()
         with theirs:
-            command = [sys.executable, "-P", "-c", _START, Path(__file__).parents[2], str(theirs.fileno())]
+            command = [sys.executable, "-P", "-c", _START, _SOURCE_ROOT, str(theirs.fileno())]
             self.process = subprocess.Popen(
                 command, env=variables, cwd=cwd, pass_fds=[theirs.fileno()], start_new_session=True
             )

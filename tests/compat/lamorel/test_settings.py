@@ -233,6 +233,17 @@ def test_a_lora_target_that_matches_nothing_is_refused_where_the_script_trains(
     assert build(config_v2(t5_folder), None, lora(**options))._LLM_model.peft_config
 
 
+def test_the_targets_of_transformers_own_add_adapter_are_checked_too(build, t5_folder):
+    import peft
+
+    def adapt(model):
+        model.add_adapter(peft.LoraConfig(target_modules=["q", "value"]))
+        return model
+
+    with pytest.raises(UsageError, match="target 'value'"):
+        build(config_v2(t5_folder), BaseUpdater(), adapt)
+
+
 @pytest.mark.parametrize("targets", [None, ["q", "SelfAttention.v"], "all-linear", r".*\.wo"])
 def test_lora_targets_that_match_get_gradients(build, t5_folder, targets):
     wrapper = build(config_v2(t5_folder), BaseUpdater(), lora(target_modules=targets))

@@ -77,9 +77,9 @@ def _run_initializer(wrapper: Wrapper, plugins: Plugins) -> nn.Module:
 
 def _check_adapter_targets(module: nn.Module) -> None:
     """Refuse a misspelt target in any adapter that is to train."""
-    for model in (part for part in module.modules() if hasattr(type(part), "active_peft_config")):
-        for config in (each for each in model.peft_config.values() if not each.inference_mode):
-            for key in ("target_modules", "modules_to_save"):
+    for model in module.modules():
+        for config in vars(model).get("peft_config", {}).values():
+            for key in () if config.inference_mode else ("target_modules", "modules_to_save"):
                 adapters.target_layers(model, getattr(config, key, None))
 
 
