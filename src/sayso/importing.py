@@ -50,14 +50,14 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 def module_files(name: str) -> list[str]:
     """The files that importing a module would run, its packages' first. This runs none of them."""
-    _search_working_directory()
     files: list[str] = []
     spec: ModuleSpec | None = None
     for depth, part in enumerate(name.split(".")):
         if not part or (depth == 0 and part in sys.modules and not sys.modules[part].__spec__):
             break
-        folders = list(spec.submodule_search_locations or ()) if spec else []
-        if not (spec := PathFinder.find_spec(part, folders) if depth else find_spec(part)):
+        folders = list(spec.submodule_search_locations or ()) if spec else [os.getcwd()]
+        spec = (None if depth else find_spec(part)) or PathFinder.find_spec(part, folders)
+        if spec is None:
             break
         if spec.origin:
             files.append(spec.origin if spec.has_location else "<frozen>")

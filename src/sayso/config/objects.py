@@ -28,6 +28,8 @@ def record(value: Any, *, legacy: bool = False) -> Any:
 
     With `legacy`, an object is spelt out as version 0.1 did, which serves only to find that version's runs.
     """
+    if type(value) is str and not value.startswith("<python "):
+        return value
     is_object = not legacy and (callable(value) or hasattr(value, "_fields"))
     if isinstance(value, dict) and not is_object:
         # Keys that are numbers stay so, since evaluation hands the recorded ones to the environment.

@@ -7,7 +7,7 @@ import dis
 import functools
 import hashlib
 import importlib
-import itertools
+import json
 import math
 import numbers
 import re
@@ -57,7 +57,8 @@ class UserCode:
                 self.digests[path] = digest(self._text(value, path))
 
     def _add(self, path: str, name: str, value: Any) -> None:
-        if name in self.mutated:
+        is_code = isinstance(value, FunctionType | type | ModuleType) or is_user_code(type(value))
+        if name in self.mutated and not is_code:
             return
         if isinstance(value, dict) and name.lstrip(".") in self._mentioned and name not in self._used_whole:
             # Of a script's dict of settings, only the entries that this code reads.
@@ -76,6 +77,9 @@ class UserCode:
             return repr((value.pattern, value.flags))
         if isinstance(value, set | frozenset):
             return repr(sorted(self._text(each, path) for each in value))
+        if type(value) in (list, tuple, dict):
+            with suppress(TypeError, ValueError):  # plain data, which may be large, goes quicker in one call
+                return json.dumps(value, sort_keys=True)
         if id(value) in self._seen:
             return f"as {self._seen[id(value)][0]}"
         if not isinstance(value, tuple):  # whether equal tuples are one object is the interpreter's choice
@@ -111,9 +115,12 @@ class UserCode:
             self.mutated.add(f"self.{value.attrname}")
         elif hasattr(type(value), "tolist") and hasattr(type(value), "reshape"):
             step = 1 + math.prod(value.shape) // _ARRAY_SAMPLE
-            parts = tuple(value.shape), value.reshape(-1)[::step].tolist()
+            with suppress(RuntimeError):  # a tensor without dense values
+                parts = tuple(value.shape), value.reshape(-1)[::step].tolist()
         elif isinstance(value, staticmethod | classmethod) or "__wrapped__" in _own_fields(value):
             parts = (value.__wrapped__,)
+        elif callable(value):  # a compiled function, such as max
+            parts = (getattr(value, "__name__", None),)
         return kind + repr([self._text(part, f"{path}[{index}]") for index, part in enumerate(parts)])
 
     def _attributes(self, owner: Any, path: str) -> None:
@@ -127,12 +134,11 @@ class UserCode:
     def _class(self, kind: type, path: str) -> str:
         if not is_user_code(kind):
             return kind.__name__
-        # Pickling a class for a worker may order its members anew.
-        for name, member in sorted(vars(kind).items()):
-            is_method = isinstance(member, FunctionType) or not (name.startswith("__") or name == "_abc_impl")
-            if is_method:
+        members = dict(sorted(vars(kind).items()))
+        methods = [name for name, member in members.items() if isinstance(member, FunctionType)]
+        for name, member in members.items():
+            if name in methods or not name.startswith(("__", "_abc_")):
                 self._add(path, f".{name}", member)
-        methods = sorted(name for name, member in vars(kind).items() if isinstance(member, FunctionType))
         return repr([methods, [self._text(base, f"{path} > {base.__name__}") for base in kind.__bases__]])
 
     def _function(self, function: FunctionType, path: str) -> str:
@@ -146,79 +152,79 @@ class UserCode:
                 each for each in captured.values() if isinstance(each, FunctionType) and is_user_code(each)
             ]
             return function.__name__ + self._text(held, path)
-        instructions = list(self._read(code, code))
-        names = dict.fromkeys(each.argval for each in instructions if each.opname in _VARIABLE_LOADS[:2])
+        instructions = list(self._read(code, code.co_freevars))
+        names = [each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
         reached = {name: function.__globals__[name] for name in names if name in function.__globals__}
-        defaults = dict(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]))  # noqa: B905
-        reached |= captured | defaults | (function.__kwdefaults__ or {}) | _imported(function, instructions)
+        arguments = reversed(code.co_varnames[: code.co_argcount])
+        reached |= dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
+        reached |= (function.__kwdefaults__ or {}) | captured | _imported(function, instructions)
         for name, value in reached.items():
             if not name.startswith("__"):
                 self._add(path, name, value)
         return repr([code.co_argcount, *map(_instruction_text, instructions)])
 
-    def _read(self, code: CodeType, outermost: CodeType) -> Iterator[dis.Instruction]:
+    def _read(self, code: CodeType, captured: tuple[str, ...]) -> Iterator[dis.Instruction]:
         """The instructions of a function and of those defined in it. Notes what they mention and change."""
-        instructions = [each for each in dis.get_instructions(code) if each.opname != "NOP"]
-        # The last name of each expression, by where that starts: `self.cache[key]` has ".cache".
+        instructions = [
+            each for each in dis.get_instructions(code) if each.opname not in ("NOP", "EXTENDED_ARG")
+        ]
+        # The latest name in each expression, by where the expression starts: `self.cache[key]` has ".cache".
         subjects: dict[object, str] = {}
         for index, each in enumerate(instructions):
             yield each
             name, start = each.argval, each.positions and (each.positions.lineno, each.positions.col_offset)
             if isinstance(name, CodeType):
-                yield from self._read(name, outermost)
+                yield from self._read(name, captured)
             self._mentioned.update(x for x in (name if type(name) is tuple else [name]) if type(x) is str)
-            is_attribute = each.opname in _ATTRIBUTE_LOADS
-            changed = None
-            if each.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") or (is_attribute and name in _MUTATORS):
-                changed = subjects.get(start)
-            elif each.opname == "STORE_ATTR":
-                changed = f"self.{name}" if subjects.get(start) in (None, "self") else f".{name}"
-            elif each.opname == "STORE_GLOBAL" or (
-                each.opname == "STORE_DEREF" and name in outermost.co_freevars
-            ):
-                changed = name
-            if changed and not (changed.startswith(("self.", ".")) and code.co_name.endswith("init__")):
+            changed = _changed_by(each, subjects.get(start), captured)
+            if changed and not ("." in changed and code.co_name in ("__init__", "__post_init__")):
                 self.mutated.add(changed)
-            if (
-                is_attribute
-                or each.opname in _VARIABLE_LOADS
-                or (each.opname == "LOAD_FAST" and name == "cls")
-            ):
-                subjects[start] = f".{name}" if is_attribute else name
-                if [later.opname for later in instructions[index + 1 : index + 3]] != [
-                    "LOAD_CONST",
-                    "BINARY_SUBSCR",
-                ]:
+            if each.opname in (*_ATTRIBUTE_LOADS, *_VARIABLE_LOADS):
+                subjects[start] = f".{name}" if each.opname in _ATTRIBUTE_LOADS else name
+                following = [later.opname for later in instructions[index + 1 : index + 3]]
+                if following != ["LOAD_CONST", "BINARY_SUBSCR"]:
                     self._used_whole.add(subjects[start])
-            elif each.opname.startswith("LOAD_FAST"):
-                self._used_whole.add(str(name))
+            elif each.opname.startswith("LOAD_FAST"):  # an argument may hold its default
+                self._used_whole.update(name if type(name) is tuple else [name])
+
+
+def _changed_by(instruction: dis.Instruction, subject: str | None, captured: tuple[str, ...]) -> str | None:
+    """What an instruction changes that outlives the call, if anything. `subject` is what it acts on."""
+    kind, name = instruction.opname, instruction.argval
+    if kind in ("STORE_SUBSCR", "DELETE_SUBSCR") or (kind in _ATTRIBUTE_LOADS and name in _MUTATORS):
+        return subject
+    if kind == "STORE_ATTR":
+        return f"self.{name}" if subject in (None, "self") else f".{name}"
+    return name if kind == "STORE_GLOBAL" or (kind == "STORE_DEREF" and name in captured) else None
 
 
 def _own_fields(value: Any) -> dict[str, Any]:
-    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
-    fields = dict(vars(value)) if hasattr(value, "__dict__") else {}
-    return fields | {name: getattr(value, name, None) for name in slots if is_user_code(type(value))}
+    """An object's attributes, without those of its class."""
+    kinds = [kind for kind in type(value).__mro__ if is_user_code(kind)]
+    slots = {name: getattr(value, name, None) for kind in kinds for name in vars(kind).get("__slots__", ())}
+    return dict(getattr(value, "__dict__", {})) | slots
 
 
 def _instruction_text(instruction: dis.Instruction) -> str:
     value = instruction.argval
     if isinstance(value, frozenset):
         value = sorted(map(repr, value))
-    if isinstance(value, CodeType) or instruction.opcode in dis.hasjrel:
-        value = getattr(value, "co_argcount", instruction.arg)
+    elif isinstance(value, CodeType):
+        value = value.co_argcount
+    elif instruction.opcode in dis.hasjrel:
+        value = instruction.arg
     return f"{instruction.opname} {value!r}"
 
 
 def _imported(function: FunctionType, instructions: list[dis.Instruction]) -> dict[str, ModuleType]:
     """The user's modules that a function imports in its body, whether or not it has run yet."""
     modules = {}
-    plain = [each for each in instructions if each.opname != "EXTENDED_ARG"]
-    for index, each in enumerate(plain):
-        if each.opname == "IMPORT_NAME":
-            level, members = plain[index - 2].argval, plain[index - 1].argval or ()
-            for member in itertools.chain([""], (f".{member}" for member in members)):
-                with suppress(Exception):  # the function itself reports a module that cannot be imported
-                    name = resolve_name("." * level + each.argval, function.__globals__.get("__package__"))
-                    if all(map(is_user_file, module_files(name))):
-                        modules[name + member] = importlib.import_module(name + member)
+    for level, members, each in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        if each.opname != "IMPORT_NAME":
+            continue
+        for member in ("", *(f".{member}" for member in members.argval or ())):
+            with suppress(Exception):  # the function itself reports a module that cannot be imported
+                name = resolve_name("." * level.argval + each.argval, function.__globals__.get("__package__"))
+                if all(map(is_user_file, module_files(name))):
+                    modules[name + member] = importlib.import_module(name + member)
     return modules

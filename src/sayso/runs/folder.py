@@ -135,12 +135,13 @@ class RunFolder:
                 return
             last = earlier.checkpoint().folder
             with replacing(self.start.path) as draft:
-                for path in (last / STATE, last / WEIGHTS, earlier.path / CONFIG):
-                    copy = draft / path.relative_to(earlier.path)
-                    copy.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(path, copy)
+                copy = RunFolder(draft)
+                (copy.checkpoints.root / last.name).mkdir(parents=True)
+                for name in (STATE, WEIGHTS):
+                    shutil.copyfile(last / name, copy.checkpoints.root / last.name / name)
+                write_file(draft / CONFIG, loading.to_yaml(loading.apply(earlier.settings(), [])))
                 if earlier.start.exists():
-                    shutil.copytree(earlier.start.path, RunFolder(draft).start.path)
+                    shutil.copytree(earlier.start.path, copy.start.path)
 
     def append(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
         with writing(self.path / name), (self.path / name).open("ab") as log:

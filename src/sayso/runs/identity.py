@@ -5,6 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from sayso.config.objects import OBJECT, record, revived
 from sayso.config.schema import FORMAT, LANGUAGE_KINDS, Config
 from sayso.config.user_code import UserCode, digest
 from sayso.envs.batch import EnvBatch
-from sayso.envs.factory import find_factory
+from sayso.envs.factory import built_in_factory, find_factory
 from sayso.errors import UsageError
 from sayso.files import write_file, writing
 from sayso.importing import find_callable
@@ -113,19 +114,23 @@ def waive_accepted(checkpoint: Checkpoint, config: Config) -> Checkpoint:
 
 def code_digests(config: Config) -> dict[str, str | None]:
     """Digests of the user's environment and algorithm, and of the functions and objects in their kwargs."""
-    factory = find_factory(config.env.id)
-    roots: dict[str, Any] = {"env.id": factory.creator}
-    if isinstance(spec := factory.source, EnvSpec):
-        roots["env.id's registration"] = spec.kwargs, spec.max_episode_steps
+    roots: dict[str, Any] = {}
+    if built_in_factory(config.env.id) is None:
+        factory = find_factory(config.env.id)
+        roots["env.id"] = factory.creator
+        if isinstance(spec := factory.source, EnvSpec):
+            roots["env.id > its registration"] = spec.kwargs, spec.max_episode_steps
     if ":" in config.algorithm.name:
         roots["algorithm.name"] = find_callable(config.algorithm.name, "algorithm.name")
     for section in loading.CALLED:
         for name, value in getattr(config, section).kwargs.items():
             key = f"{section}.kwargs.{name}"
-            functions = [find_callable(each, key) for each in callables_named(key, value)]
-            if functions or OBJECT.search(json.dumps(description := record(value))):
-                roots[key] = functions or revived(value, key, secrets=False)
-                roots[f"{key}'s arguments"] = None if functions else description
+            for index, text in enumerate(callables_named(key, value)):
+                with suppress(UsageError):  # the user's own environment may mean something else by the text
+                    roots[f"{key}[{index}]" if index else key] = find_callable(text, key)
+            if OBJECT.search(json.dumps(description := record(value))):
+                roots[f"{key} > its objects" if key in roots else key] = revived(value, key, secrets=False)
+                roots[f"{key} > its arguments"] = description
     return dict(UserCode(roots).digests)
 
 
@@ -187,13 +192,17 @@ def _weights_digests(name: str) -> list[str]:
     def find(file: str) -> str | None:
         return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
+    def sha256(path: str) -> str:
+        file = Path(path).resolve()  # the hub's cache names a large file by this very digest
+        return file.name if file.parent.name == "blobs" and len(file.name) == 64 else file_digest(file)
+
     with reading("model", name):
         for file in ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin"):
             if path := find(file):
-                return [file_digest(Path(path))]
+                return [sha256(path)]
             if index := find(f"{file}.index.json"):
                 shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-                return [file_digest(Path(cached_file(name, shard))) for shard in shards]
+                return [sha256(cached_file(name, shard)) for shard in shards]
     return []
 
 

@@ -17,7 +17,7 @@ import gymnasium as gym
 
 from sayso.config import loading
 from sayso.config.loading import CALLED, Override, Tree
-from sayso.config.objects import FROM_ENV, IMPORTABLE, OBJECT
+from sayso.config.objects import FROM_ENV, IMPORTABLE, OBJECT, record
 from sayso.config.schema import Config
 from sayso.config.user_code import digest
 from sayso.envs.factory import built_in_factory, find_factory, names_callable
@@ -48,7 +48,7 @@ def stored_config(folder: Path, stored: Tree, overrides: Sequence[Override], run
         kwargs = {key: value for key, value in kwargs.items() if key not in outputs or prefix + key in typed}
         config = loading.replaced(config, f"{section}.kwargs", kwargs)
         for key, value in flatten(kwargs, prefix=prefix):
-            if key in typed and (typed[key] is value or (isinstance(value, str) and typed[key] == value)):
+            if key in typed and record(typed[key]) == record(value):
                 continue
             for each in (*callables_named(key, value), *_objects_named(value)):
                 _check_name(each, key, folder)

@@ -1,0 +1,116 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from sayso.config.user_code import UserCode
+
+
+def define(source):
+    namespace = {"__name__": "__main__"}
+    exec(textwrap.dedent(source), namespace)
+    return namespace["reward"]
+
+
+def digests(source):
+    return UserCode({"reward": define(source)}).digests
+
+
+JUDGE = """
+class Judge:
+    def __init__(self):
+        self.words = ["good", "A"]
+    def __call__(self, text):
+        return text in self.words
+reward = Judge()
+"""
+# In each, the test changes A to B.
+EDITS = [
+    "reward = lambda x: x == 'A'",
+    "reward = lambda x: [each in {'A', 'z'} for each in x]",
+    "WORD = 'A'\ndef helper(x): return x == WORD\ndef reward(x): return helper(x)",
+    "def make(table): return lambda x: table[x]\nreward = make({'good': 'A'})",
+    "import functools\nreward = functools.partial(lambda x, words: x in words, words=['A'])",
+    "import functools\n@functools.cache\ndef reward(x): return 'A'",
+    "import torch\n@torch.no_grad()\ndef reward(x): return 'A'",
+    "import re\nRULE = re.compile('A+')\ndef reward(x): return RULE.match(x)",
+    "def reward(x, *, word='A'): return word",
+    "class Parent:\n  @property\n  def word(self): return 'A'\nclass reward(Parent): pass",
+    "class Tally:\n  def add(self, x): return 'A'\ntally = Tally()\ndef reward(x): return tally.add(x)",
+    "import types\nargs = types.SimpleNamespace(word='A')\ndef reward(x): return args.word",
+    "import dataclasses\n@dataclasses.dataclass(slots=True)\nclass J:\n  w: list\n  def f(self): return self.w\n"
+    "reward = J(['A']).f",
+    "import numpy\nTABLE_ = numpy.array([ord('A')])\ndef reward(x): return TABLE_[x]",
+    "pick = {'A': max}.get('\\x41', min)\ndef reward(x): return pick(x)",
+    JUDGE,
+]
+
+
+@pytest.mark.parametrize("source", EDITS)
+def test_an_edit_changes_a_digest(source):
+    before, after = digests(source), digests(source.replace("'A", "'B").replace('"A', '"B'))
+    assert before == digests(source)
+    assert any(before[path] != after[path] for path in before.keys() & after.keys())
+
+
+def test_an_operator_counts():
+    assert digests("reward = lambda x: x + 1") != digests("reward = lambda x: x - 1")
+    assert digests("reward = lambda x: x < 1") != digests("reward = lambda x: x > 1")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "UPDATES = {}\ndef reward(x): return 1",
+        "# {}\n\n\ndef reward(x):\n  'Pays {}.'\n  return 1",
+        "def other(): return {}\ndef reward(x): return 1",
+        "import argparse\nargs = argparse.Namespace(updates={}, pay=1)\ndef reward(x): return args.pay",
+        "settings = dict(updates={}, pay=1)\ndef reward(x): return settings['pay']",
+    ],
+)
+def test_an_unrelated_edit_changes_none(source):
+    assert digests(source.format(3, 3)) == digests(source.format(40, 40))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "calls = 0\ndef reward(x):\n  global calls\n  calls += 1",
+        "seen = []\ndef reward(x): seen.append(x)",
+        "cache = {}\ndef reward(x): cache[x] = 1",
+        "def make(n=0):\n  def f(x):\n    nonlocal n\n    n += 1\n  return f\nreward = make()",
+        "def make(n): return lambda x: n['a'].append(x)\nreward = make({'a': []})",
+        "class J:\n  def __init__(self): self.n, self.memo = 0, {}\n"
+        "  def __call__(self, x): self.n += 1; self.memo[x] = 1\nreward = J()",
+        "class J:\n  n = 0\n  def __call__(self, x): J.n += 1\nreward = J()",
+        "import random\nrng = random.Random()\ndef reward(x): return rng.random()",
+    ],
+)
+def test_counters_and_caches_do_not_count(source):
+    reward = define(source)
+    before = UserCode({"reward": reward}).digests
+    reward("text")
+    assert UserCode({"reward": reward}).digests == before
+
+
+def test_a_librarys_code_is_not_read():
+    source = "import json, sayso.errors\nfrom textwrap import fill\ndef reward(x): return fill(json.dumps(x))"
+    assert set(digests(source)) == {"reward", "reward > fill", "reward > json"}
+
+
+@pytest.mark.slow
+def test_digests_are_the_same_in_every_process():
+    program = """
+from sayso.config.user_code import UserCode
+WORDS = {"a", "b", "c", "d", frozenset("xyz")}
+PAY = {word: object() for word in WORDS}
+def reward(x): return x in {"e", "f", "g"} or PAY[x] or WORDS
+print(UserCode({"reward": reward}).digests)
+"""
+    found = {
+        subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    }
+    assert len(found) == 1
