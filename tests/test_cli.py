@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 import runs
+from typer.testing import CliRunner
 
-from sayso.cli import main
+from sayso import __version__
+from sayso.cli import app, main
+from sayso.config.loading import RECIPES
 
 
 def sayso(*arguments, cwd):
@@ -27,6 +30,7 @@ def sayso(*arguments, cwd):
         (["train", "quickstart", "model.name=./no/such/model"], "no/such/model"),
         (["train", "quickstart", "env.id=\x1b[2J"], "\\x1b[2J"),
         (["train", "sentiment", "env.kwargs.reward.label=happy"], "happy"),
+        (["train", "quickstart", "algorithm.name=ppq", "data.path=absent.csv"], "ppq"),
         (["eval", "./no/such/run"], "no/such/run"),
         (["eval", "random", "--episodes", "0"], "episodes"),
         (["export", "nothing", "out"], "nothing"),
@@ -43,6 +47,16 @@ def test_a_mistake_is_one_message_and_status_2(arguments, named, tmp_path, monke
     assert list(tmp_path.iterdir()) == []
 
 
+def test_the_version_and_the_recipes_are_shown():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"sayso {__version__}\n"
+    lines = [
+        line.split() for line in CliRunner().invoke(app, ["train", "--help"]).stdout.splitlines() if line
+    ]
+    assert {path.stem for path in RECIPES.glob("*.yaml")} <= {words[0] for words in lines if len(words) > 3}
+    assert lines[-1][:3] == ["sayso", "train", "quickstart"]
+
+
+@pytest.mark.slow
 def test_a_wrong_key_or_level_is_refused_before_torch_is_imported(tmp_path):
     program = """
 import sys, sayso
@@ -55,6 +69,7 @@ for setting in ("sed=1", "env.id=BabyAI-Nowhere-v0"):
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path).split() == [b"False"] * 2
 
 
+@pytest.mark.slow
 def test_train_and_eval_on_an_environment_in_the_working_directory(gpt2_folder, tmp_path):
     (tmp_path / "mine.py").write_text((Path(__file__).parent / "support" / "toy_envs.py").read_text())
     settings = [
@@ -79,7 +94,8 @@ def test_train_and_eval_on_an_environment_in_the_working_directory(gpt2_folder, 
     assert found["success_interval"] == pytest.approx([0.5655, 1], abs=1e-4)  # Wilson's, for 5 of 5
 
 
-@pytest.mark.parametrize("recipe", ["quickstart", "sentiment", pytest.param("guess", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["quickstart", "sentiment", "guess"])
 @pytest.mark.usefixtures("no_report")
 def test_a_recipe_trains_its_real_model(recipe, tmp_path):
     import sayso as library

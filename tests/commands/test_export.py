@@ -68,6 +68,7 @@ def test_exports_give_the_runs_scores_without_sayso(gpt2_folder, t5_folder, tmp_
     assert "sayso/NamedDoor-v0" in (tmp_path / "export0" / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_an_export_of_a_4_bit_run_gives_its_scores(gpt2_folder, tmp_path):
     pytest.importorskip("bitsandbytes")
     run = runs.train(tmp_path / "run", gpt2_folder, STRONG, {"model.quantize": "nf4", "model.lora.rank": 2})

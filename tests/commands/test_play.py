@@ -137,6 +137,7 @@ def test_bad_options_are_refused_before_anything_is_opened(options):
         play("no such run", **options)
 
 
+@pytest.mark.slow
 def test_a_trained_run_is_reported_tracked_and_played(gpt2_folder, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     settings = {

@@ -77,6 +77,7 @@ def test_sigkill_at_20_random_moments(kind, gpt2_folder, tmp_path):
     assert runs.outcome(broken) == runs.outcome(runs.train(tmp_path / "at once", gpt2_folder, settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

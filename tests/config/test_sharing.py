@@ -82,6 +82,7 @@ def test_a_built_in_recipe_is_shared_whole_but_for_its_prompts(recipe):
     assert shared == tree
 
 
+@pytest.mark.slow
 def test_an_export_evaluates_as_its_run_or_names_the_key_to_give_again(gpt2_folder, tmp_path):
     level = {"env.id": "BabyAI-GoToLocal-v0", "env.kwargs": {"actions": "synonyms", "max_steps": 2}}
     own = {"env.id": "toy_envs:Echo", "env.kwargs": {"turns": 2, "words": ["red", SECRET]}}

@@ -40,8 +40,8 @@ EDITS = [
     "class Parent:\n  @property\n  def word(self): return 'A'\nclass reward(Parent): pass",
     "class Tally:\n  def add(self, x): return 'A'\ntally = Tally()\ndef reward(x): return tally.add(x)",
     "import types\nargs = types.SimpleNamespace(word='A')\ndef reward(x): return args.word",
-    "import dataclasses\n@dataclasses.dataclass(slots=True)\nclass J:\n  w: list\n  def f(self): return self.w\n"
-    "reward = J(['A']).f",
+    "import dataclasses\n@dataclasses.dataclass(slots=True)\nclass J:\n  w: list\n"
+    "  def f(self): return self.w\nreward = J(['A']).f",
     "import numpy\nTABLE_ = numpy.array([ord('A')])\ndef reward(x): return TABLE_[x]",
     "pick = {'A': max}.get('\\x41', min)\ndef reward(x): return pick(x)",
     JUDGE,

@@ -52,6 +52,7 @@ def test_files_added_to_a_run_stay():
     assert RunFolder(run).checkpoints.updates() == [1, 4]
 
 
+@pytest.mark.slow
 def test_a_page_of_the_users_own_stays(monkeypatch, caplog):
     monkeypatch.setattr("sayso.report.write_report", sayso.report.page.write_report)
     put(train() / "report.html")
@@ -59,6 +60,7 @@ def test_a_page_of_the_users_own_stays(monkeypatch, caplog):
     assert "report was not written" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resumes", [False, True])
 def test_a_disk_that_fills_at_any_write_gives_one_message_and_the_run_goes_on(resumes, monkeypatch):
     for room in itertools.count():

@@ -119,6 +119,7 @@ def test_rewards_and_held_out_prompts_count(project, gpt2_folder, changed):
         if changed == "judge":
             torch.manual_seed(version)
             config = AutoModelForCausalLM.from_pretrained(gpt2_folder).config
+            config.pad_token_id = config.eos_token_id
             tiny.save("judge", GPT2ForSequenceClassification(config), tiny.tokenizer())
 
     reward = "judge" if changed == "judge" else "rewards:pay"

@@ -113,6 +113,7 @@ def test_opening_a_run_imports_nothing_that_it_names(project, gpt2_folder):
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_only_the_caller_grants_trust_remote_code(project, gpt2_folder, monkeypatch):
     first = runs.train("first", gpt2_folder, "model.trust_remote_code=true", "updates=1")
     second = runs.train("second", first, "model.trust_remote_code=true", "updates=1")
