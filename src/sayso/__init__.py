@@ -19,7 +19,7 @@ _HOMES = {
     "load_agent": "sayso.commands.load",
     "Algorithm": "sayso.algorithms.base",
 }
-_PACKAGES = ("envs",)
+_PACKAGES = ("algorithms", "envs")
 
 __all__ = ["SaysoError", "UsageError", *_HOMES]
 

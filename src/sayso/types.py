@@ -1,10 +1,12 @@
-"""The one record of play that every algorithm reads.
+"""The records of play that every algorithm reads.
 
-A *move* is one random draw of the policy: a chosen action is one move, a written one is a move a token.
+A *move* is one random draw of the policy. A chosen action is one move, and each token of a written one is
+a move.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sayso.envs.contract import View
@@ -15,7 +17,7 @@ Stop = Literal["end", "time_limit", "open"]
 
 @dataclass(frozen=True)
 class Decision:
-    """What an agent read, what it did, and how likely that was."""
+    """What a policy read, what it did, and how likely that was. Checkpoints store the fields by name."""
 
     action: str
     prompt: str = ""  # only the appended text where `continues`
@@ -24,12 +26,12 @@ class Decision:
     options: tuple[Ids, ...] = ()  # each candidate's ids, or the one reply's
     choice: int | None = None  # None for a written action
     distribution: tuple[float, ...] = ()  # each candidate's log-probability
-    logprobs: tuple[float, ...] = ()  # one a move; none for a demonstration
+    logprobs: tuple[float, ...] = ()  # one for each move; none for a demonstration
     values: tuple[float, ...] = ()  # one before each move
-    value_after: float = 0.0  # after a cut reply's last token, where learning bootstraps from there
+    value_after: float = 0.0  # after a cut reply's last token, with `algorithm.cut_reply=bootstrap`
     reference: tuple[float, ...] = ()  # the reference's `distribution`, or its `logprobs` of a reply
     finished: bool = True  # False for a reply that a length limit cut
-    memory: tuple[tuple[float, ...], ...] = ()  # a recurrent agent's, before this step and after it
+    memory: tuple[tuple[float, ...], ...] = ()  # a recurrent policy's, before this step and after it
 
     @property
     def tokens(self) -> Ids:
@@ -48,22 +50,21 @@ class Decision:
         """An unbiased estimate of the KL from the reference, for the whole action."""
         return math.fsum(self.logprobs) - math.fsum(self.reference_logprobs)
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Decision":
-        return cls(**{name: _as_tuples(value) for name, value in fields.items()})
-
 
 @dataclass(frozen=True)
 class Step:
+    """One view, the decision made on it, and its reward."""
+
     view: View
     decision: Decision
     reward: float  # all that the step earned, its token rewards included
     token_rewards: tuple[float, ...] = ()
     snapshot: Any = None  # the environment's picture of itself, before the action
+    metrics: Mapping[str, float] = field(default_factory=dict)  # to log, as "reward/NAME" and "env/NAME"
 
     @property
     def move_rewards(self) -> list[float]:
-        """What no token earned by itself sits on the last move."""
+        """A reward for each move. The last one gets whatever no token earned by itself."""
         moves = self.decision.moves
         rewards = list(self.token_rewards) if len(self.token_rewards) == moves else [0.0] * moves
         rewards[-1] += self.reward - math.fsum(rewards)
@@ -72,12 +73,11 @@ class Step:
 
 @dataclass(frozen=True)
 class History:
-    """An episode so far, as an agent meets it."""
+    """An episode so far, as a policy meets it."""
 
-    steps: tuple[Step, ...]
+    steps: Sequence[Step]  # the episode's own list, which grows once the policy has acted
     view: View
-    seed: int = 0  # of the agent's next draw
-    index: int = 0  # of the environment
+    seed: int = 0  # of the policy's next draw
 
 
 @dataclass(frozen=True)
@@ -100,45 +100,21 @@ class Episode:
     def succeeded(self) -> bool:
         return self.total_reward > 0 if self.success is None else self.success
 
-    def to_line(self, update: int) -> dict[str, Any]:
-        """The episode as episodes.jsonl holds it."""
-        first = self.steps[0].view
-        return {
-            "update": update,
-            "seed": self.seed,
-            "group": self.group,
-            "goal": first.goal,
-            "return": self.total_reward,
-            "success": self.succeeded,
-            "stop": self.stop,
-            "steps": [_step_line(step, first.goal) for step in self.steps],
-        }
+    @property
+    def has_success(self) -> bool:
+        """Whether `succeeded` is worth showing: the environment gave a verdict, or the return is 0 or 1."""
+        return self.success is not None or self.total_reward in (0, 1)
 
 
-def _step_line(step: Step, goal: str | None) -> dict[str, Any]:
-    decision = step.decision
-    line: dict[str, Any] = {
-        "observation": step.view.observation,
-        "prompt": decision.prompt,
-        "action": decision.action,
-        "reward": step.reward,
-        "value": round(decision.values[0], 5) if decision.values else None,
-    }
-    if decision.choice is None:
-        line["tokens"] = decision.tokens
-        line["logprobs"] = [round(logprob, 5) for logprob in decision.logprobs]
-        line["finished"] = decision.finished
-    else:
-        line["candidates"] = step.view.actions
-        line["probabilities"] = [round(math.exp(logprob), 5) for logprob in decision.distribution]
-    if step.view.goal != goal:
-        line["goal"] = step.view.goal
-    if decision.continues:
-        line["continues"] = True
-    if step.snapshot is not None:
-        line["snapshot"] = step.snapshot
-    return line
+@dataclass(frozen=True)
+class Batch:
+    """What a source collected for one update."""
 
+    episodes: list[Episode]  # to learn from
+    played: list[Episode] = field(default_factory=list)  # the parts of episodes that this update played
+    ended: list[Episode] = field(default_factory=list)  # the whole episodes that ended in it
 
-def _as_tuples(value: Any) -> Any:
-    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+    @property
+    def steps(self) -> int:
+        """The steps that were played or, from a data set, read."""
+        return sum(len(episode.steps) for episode in self.played or self.episodes)

@@ -2,8 +2,12 @@
 
 import pytest
 
-from sayso.algorithms import credit
-from sayso.algorithms.minibatches import shared_paths, shuffled
+from sayso.algorithms.gigpo import gigpo_advantages
+from sayso.algorithms.grpo import grpo_advantages
+from sayso.algorithms.minibatches import bundle_steps, shuffle_bundles
+from sayso.algorithms.ppo import gae_advantages
+from sayso.algorithms.rft import best_of_group
+from sayso.algorithms.rloo import rloo_advantages
 from sayso.config.schema import AlgorithmConfig
 from sayso.envs import View
 from sayso.types import Decision, Episode, Step
@@ -25,9 +29,7 @@ def episode(*steps, stop="end", group=0, final_value=0.0):
 
 
 def gae(*episodes, **settings):
-    return credit.generalised(
-        episodes, AlgorithmConfig(**{"gamma": 0.5, "lam": 0.5, "token_lam": 1, **settings})
-    )
+    return gae_advantages(episodes, AlgorithmConfig(**{"gamma": 0.5, "lam": 0.5, "token_lam": 1, **settings}))
 
 
 @pytest.mark.parametrize(
@@ -61,9 +63,9 @@ def test_group_estimators():
     ]
     settings, deviation = AlgorithmConfig(quantile=0.5), 7**0.5
     grpo = [-2 / deviation, -1 / deviation, 3 / deviation, 0, 0]
-    assert credit.against_group(episodes, settings) == pytest.approx(grpo, abs=1e-5)
-    assert credit.against_others(episodes, settings) == pytest.approx([-3, -1.5, 4.5, 0, 0])
-    assert credit.best_of_group(episodes, settings) == [0, 1, 1, 0, 0]
+    assert grpo_advantages(episodes, settings) == pytest.approx(grpo, abs=1e-5)
+    assert rloo_advantages(episodes, settings) == pytest.approx([-3, -1.5, 4.5, 0, 0])
+    assert best_of_group(episodes, settings) == [0, 1, 1, 0, 0]
 
 
 def test_gigpo_compares_steps_from_one_observation_within_one_group():
@@ -72,7 +74,7 @@ def test_gigpo_compares_steps_from_one_observation_within_one_group():
         chosen(0, observation="hall"), chosen(0, observation="yard"), chosen(1, observation="door")
     )
     other = episode(chosen(9, observation="hall"), group=1)
-    found = credit.against_group_and_state([quick, slow, other], AlgorithmConfig(gamma=0.5, step_weight=2))
+    found = gigpo_advantages([quick, slow, other], AlgorithmConfig(gamma=0.5, step_weight=2))
     assert found == [pytest.approx(row, abs=1e-4) for row in ([2**0.5, 0], [-(2**0.5), 0, 0], [0])]
 
 
@@ -82,7 +84,7 @@ def test_minibatches_hold_every_step_once_and_keep_a_path_whole():
         return episode(chosen(0, context=(root,)), *later, group=group)
 
     episodes = [growing(root, group=root) for root in range(5) for _ in range(2)]
-    batches = shuffled(shared_paths(episodes, 8), 8, seed=0)
+    batches = shuffle_bundles(bundle_steps(episodes, 8), 8, seed=0)
     assert sorted(number for batch in batches for number in batch) == list(range(30))
     assert len(batches) == 4
     for group in range(5):

@@ -11,6 +11,8 @@ import runs
 
 import sayso
 
+pytestmark = pytest.mark.slow
+
 BIGGER = {"env.count": 32, "algorithm.group_size": 8, "algorithm.minibatch": 32, "algorithm.steps": 2}
 ECHO = {"env.id": "toy_envs:Echo", "prompt.template": "raw", "policy.max_new_tokens": 2}
 
@@ -28,7 +30,9 @@ def write_rows(path, rows):
     return {"data.path": path, "data.batch": 16}
 
 
-@pytest.mark.parametrize("name", ["ppo", "grpo", "rloo", "gigpo", "rft", "sft"])
+@pytest.mark.parametrize(
+    "name", ["ppo", "grpo", "rloo", "gigpo", "gspo", "dapo", "dr_grpo", "cispo", "rft", "sft"]
+)
 def test_learns_to_write(name, word_model, tmp_path):
     settings = {"algorithm.name": name, "optimizer.lr": 3e-3, "optimizer.head_lr": 3e-3}
     low, high = success_before_and_after(tmp_path, word_model, 30, ECHO, settings)
@@ -36,10 +40,7 @@ def test_learns_to_write(name, word_model, tmp_path):
     assert high > 0.85
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["ppo", "gigpo", "sft", *(pytest.param(name, marks=pytest.mark.slow) for name in ("grpo", "rloo"))],
-)
+@pytest.mark.parametrize("name", ["ppo", "gigpo", "sft", "grpo", "rloo"])
 def test_learns_to_choose(name, gpt2_folder, tmp_path):
     settings = {"algorithm.name": name, "optimizer.lr": 2e-3, "algorithm.steps": 6, "algorithm.minibatch": 64}
     low, high = success_before_and_after(tmp_path, gpt2_folder, 40, settings)
@@ -65,7 +66,7 @@ def test_rlhf_with_lora_and_a_python_reward(reward, word_model, tmp_path):
     arguments = {"prompts": [f"{a} {b}" for a in words for b in words], "reward": f"toy_envs:{reward}"}
     settings = {"env.id": "sayso/Prompts-v0", "env.kwargs": arguments, "algorithm.kl": 0.01}
     lora = {"model.lora.rank": 4, "optimizer.lr": 1e-2, "policy.temperature": 0.2}
-    low, high = success_before_and_after(tmp_path, word_model, 15, settings, lora, "algorithm.cut_reply=end")
+    low, high = success_before_and_after(tmp_path, word_model, 15, settings, lora)
     assert low < 0.4
     assert high > 0.85
     assert sayso.evaluate(tmp_path, episodes=50)["kl"] > 0.5
@@ -123,7 +124,6 @@ def test_ilql_does_better_than_the_data_that_it_imitates(word_model, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_ilql_learns_to_choose_from_a_run_of_random_play(word_model, tmp_path):
     task = {"env.id": "toy_envs:ChosenEcho", "prompt.template": "raw"}
     played = runs.train(tmp_path / "played", word_model, BIGGER, task, "policy.kind=random")

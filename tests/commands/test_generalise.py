@@ -9,8 +9,8 @@ from sayso.commands import generalise
 from sayso.config.loading import load_config
 from sayso.config.schema import PromptConfig
 from sayso.envs.contract import View
-from sayso.policies.abridging import abridged
 from sayso.policies.language import LanguagePolicy
+from sayso.policies.renderer import filter_observation
 
 SEEN = (
     "You see a wall 1 step left, You see a red key 2 steps right and 1 step forward, "
@@ -35,14 +35,14 @@ def test_the_table_shows_each_task_of_the_json():
 
 
 def test_one_model_reads_each_tests_own_prompt(t5_folder, monkeypatch):
-    read, decide = [], LanguagePolicy.decide
+    read, decide = [], LanguagePolicy.act
 
     def watched(agent, situations, greedy):
         decisions = decide(agent, situations, greedy)
         read.append((agent.lm, decisions[0].prompt))
         return decisions
 
-    monkeypatch.setattr(LanguagePolicy, "decide", watched)
+    monkeypatch.setattr(LanguagePolicy, "act", watched)
     expected = {
         "no-change": "drop, toggle \n Goal of the agent: ",
         "have-to": " \n You have to: ",
@@ -83,7 +83,7 @@ def test_a_prompt_of_ones_own_cannot_be_reworded():
     ],
 )
 def test_abridging(settings, shown):
-    view = abridged(View(SEEN, goal="go to a red ball"), PromptConfig(**settings))
+    view = filter_observation(View(SEEN, goal="go to a red ball"), PromptConfig(**settings))
     assert (view.observation, view.goal) == (shown, "go to a red ball")
 
 

@@ -114,16 +114,16 @@ def test_a_signal_keeps_the_last_completed_update(
 ):
     settings = {"updates": 4, "algorithm.minibatch": 99, "checkpoint.on_interrupt": on_interrupt}
     unbroken = runs.train(tmp_path / "unbroken", gpt2_folder, settings)
-    calls, update = [], LanguagePolicy.update
+    calls, update = [], LanguagePolicy.gradient_step
 
     def interrupted_in_the_third(*arguments):
         calls.append(update(*arguments))
-        if len(calls) == 5:  # the weights have moved since the second update
+        if len(calls) == 6:  # the weights have moved since the second update
             os.kill(os.getpid(), number)
             time.sleep(60)
         return calls[-1]
 
-    monkeypatch.setattr(LanguagePolicy, "update", interrupted_in_the_third)
+    monkeypatch.setattr(LanguagePolicy, "gradient_step", interrupted_in_the_third)
     with pytest.raises(KeyboardInterrupt):
         runs.train(tmp_path / "broken", gpt2_folder, settings)
     assert runs.last_checkpoint(tmp_path / "broken").name == f"update-{kept:06d}"

@@ -41,17 +41,12 @@ def test_an_unknown_estimate_is_named():
         functional.kl_estimate(torch.zeros(1), torch.zeros(1), "k9")
 
 
-def test_the_full_kl_skips_a_forbidden_token():
-    found = functional.full_kl(torch.tensor([0.0, -torch.inf]), torch.zeros(2))
-    assert found.item() == pytest.approx(math.log(2))
-
-
 @pytest.mark.parametrize("padding", [0.0, -torch.inf, torch.nan])
-@pytest.mark.parametrize(("lengths", "first"), [(None, 0.9), (torch.tensor([[1, 2, 0]] * 3), 0.75)])
-def test_choices_ignore_their_padding(padding, lengths, first):
+def test_choices_ignore_their_padding(padding):
+    first = 0.9
     scores = torch.tensor([[0, -math.log(9), padding], [-3, padding, padding], [padding] * 3])
     legal = torch.tensor([[1, 1, 0], [1, 0, 0], [0, 0, 0]]).bool()
-    logprobs = functional.choice_logprobs(scores.requires_grad_(), legal, lengths)
+    logprobs = functional.choice_logprobs(scores.requires_grad_(), legal)
     entropy = functional.entropy(logprobs, legal)
     kl = functional.choice_kl(logprobs, functional.choice_logprobs(torch.zeros(3, 3), legal), legal)
     (entropy + 2 * kl).sum().backward()

@@ -15,7 +15,8 @@ from sayso.functional.statistics import Moments, masked_mean, masked_variance
 
 def trl_rewards(kl_penalty, kl_coef, scores, mask, **given):
     if kl_penalty == "full":
-        kl = functional.full_kl(given["logits"], given["ref_logits"]) * mask
+        own, reference = given["logits"].log_softmax(-1), given["ref_logits"].log_softmax(-1)
+        kl = functional.choice_kl(own, reference, own.isfinite()) * mask
     else:
         kl = functional.kl_estimate(given["logprobs"], given["ref_logprobs"], kl_penalty) * mask
     return {
@@ -163,13 +164,14 @@ def ilql_loss(tau, gamma, cql_scale, awac_scale, beta, input_ids, actions_ixs, d
     real = dones[:, :-1].bool()
     actions = input_ids.gather(1, actions_ixs + 1)[real]
     logits = given["logits"].take_along_dim(actions_ixs[..., None], dim=1)[real]
-    terms = functional.ilql_terms(
+    qs, targets = given["qs"][:, real], given["target_qs"][:, real]
+    terms = functional.ilql_losses(
+        qs[:, range(len(actions)), actions],
+        qs.logsumexp(-1),
         logprobs=logits.log_softmax(-1)[range(len(actions)), actions],
-        actions=actions,
         rewards=given["rewards"][real],
         discounts=gamma * dones[:, 1:][real],
-        qs=given["qs"][:, real],
-        target_qs=given["target_qs"][:, real],
+        target_qs=targets[:, range(len(actions)), actions].amin(0),
         values=vs[:, :-1][real],
         next_values=vs[:, 1:][real],
         tau=tau,

@@ -1,5 +1,6 @@
 """What is trained is what was sampled: the same ids, in the same context, with the same probabilities."""
 
+import copy
 import gc
 import math
 
@@ -18,13 +19,13 @@ MIXED = {"env.id": "toy_envs:Mixed", "algorithm.kl": 0.1, "updates": 1}
 
 @pytest.fixture
 def trained_steps(monkeypatch):
-    steps, update = [], LanguagePolicy.update
+    steps, update = [], LanguagePolicy.microbatches
 
     def spy(self, batch, *arguments):
         steps.extend(batch)
         return update(self, batch, *arguments)
 
-    monkeypatch.setattr(LanguagePolicy, "update", spy)
+    monkeypatch.setattr(LanguagePolicy, "microbatches", spy)
     return steps
 
 
@@ -127,12 +128,14 @@ def test_a_history_that_outgrows_the_window_starts_afresh_or_is_refused(gpt2_fol
 
 def test_a_cut_episode_is_valued_at_its_own_final_state(gpt2_folder, tmp_path, monkeypatch):
     asked = []
-    monkeypatch.setattr(LanguagePolicy, "values", lambda _, found: [asked.append(s) or 0.0 for s in found])
+    monkeypatch.setattr(
+        LanguagePolicy, "values", lambda _, found: [asked.append(copy.deepcopy(s)) or 0.0 for s in found]
+    )
     run = runs.train(tmp_path, gpt2_folder, {"env.id": "toy_envs:Corridor", "env.max_steps": 2, "updates": 1})
     assert {episode["stop"] for episode in runs.episodes(run)} == {"time_limit"}
-    assert [len(situation.steps) for situation in asked] == [2] * 4 + [1] * 4
-    for situation in asked:
-        assert situation.view.observation == f"at {sum(s.decision.action == 'go' for s in situation.steps)}"
+    assert [len(history.steps) for history in asked] == [2] * 4 + [1] * 4
+    for history in asked:
+        assert history.view.observation == f"at {sum(s.decision.action == 'go' for s in history.steps)}"
 
 
 @pytest.mark.parametrize("name", ["ppo", "grpo", "rloo", "gigpo", "rft"])
@@ -187,14 +190,22 @@ def test_live_tensors_stay_flat(gpt2_folder, tmp_path, monkeypatch):
     assert counts[1] <= counts[0]
 
 
-@pytest.mark.parametrize("name", ["ppo", "grpo"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("name", "lora"), [("ppo", None), ("grpo", None), ("ppo", {"rank": 2})])
 @pytest.mark.parametrize("env", ["toy_envs:Echo", "toy_envs:Corridor"])
-def test_without_any_reward_a_kl_penalty_moves_nothing(name, env, gpt2_folder, tmp_path):
+def test_without_any_reward_a_kl_penalty_moves_nothing(precision, name, lora, env, gpt2_folder, tmp_path):
     unpaid = {"words": ["unsayable"]} if "Echo" in env else {"reward": 0.0}
     settings = {"env": {"id": env, "kwargs": unpaid, "max_steps": 3}, "prompt.history": "all"}
     algorithm = {"algorithm": {"name": name, "kl": 0.1, "entropy": 0}}
-    run = runs.train(tmp_path, gpt2_folder, settings, algorithm)
-    assert [line["grad_norm"] for line in runs.metrics(run)] == [0, 0]
+    run = runs.train(
+        tmp_path, gpt2_folder, settings, algorithm, {"model": {"precision": precision, "lora": lora}}
+    )
+    assert [(line["grad_norm"], line["kl"]) for line in runs.metrics(run)] == [(0, 0), (0, 0)]
+
+
+def test_a_kl_below_any_rounding_threshold_still_counts(gpt2_folder, tmp_path):
+    run = runs.train(tmp_path, gpt2_folder, MIXED, {"optimizer.lr": 1e-7, "updates": 2})
+    assert 0 < abs(runs.metrics(run)[1]["kl"]) < 1e-4
 
 
 def test_a_reply_keeps_the_space_that_sentencepiece_would_drop(tmp_path):

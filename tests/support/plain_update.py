@@ -35,14 +35,14 @@ SETTINGS = {
 
 
 class TwoTurns(gym.Env):
-    """Two steps, each "chosen" or "written". Nearly every action earns another reward."""
+    """Two steps, each "chosen" or "written". Rewards vary with the action, except on the flat levels."""
 
-    def __init__(self, turns=("written", "written")):
-        self.turns = turns
+    def __init__(self, turns=("written", "written"), flat_share=0.0):
+        self.turns, self.flat_share = turns, flat_share
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.turn = 0
+        self.turn, self.flat = 0, seed * 3 % 4 / 4 < self.flat_share
         return self.show()
 
     def show(self):
@@ -53,7 +53,7 @@ class TwoTurns(gym.Env):
     def step(self, action):
         self.turn += 1
         observation, info = self.show()
-        return observation, sum(action.encode()) % 7 / 4, self.turn == 2, False, info
+        return observation, 1.0 if self.flat else sum(action.encode()) % 7 / 4, self.turn == 2, False, info
 
 
 @dataclass
@@ -101,6 +101,21 @@ class PlainUpdate:
                 last = at == len(found)
                 moves.append(Move(episode, index, last, step["reward"] * last, *numbers))
         return moves
+
+    def drop_flat_groups(self):
+        kept = [
+            line
+            for line in self.episodes
+            if any(
+                other["return"] != line["return"]
+                for other in self.episodes
+                if other["group"] == line["group"]
+            )
+        ]
+        assert SETTINGS["env.count"] <= len(kept) < len(self.episodes)
+        self.episodes = kept
+        with torch.no_grad():
+            self.old = self.moves()
 
     def group_advantages(self, scale=True):
         """GRPO's advantage of each episode."""

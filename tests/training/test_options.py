@@ -58,7 +58,7 @@ CHANGES = [
     ("algorithm.value_clip=0.0001",),
     ("algorithm.whiten=false",),
     ("env.max_steps=2", "algorithm.time_limit=end"),
-    ("env.id=toy_envs:Echo", "updates=3", "algorithm.cut_reply=end"),
+    ("env.id=toy_envs:Echo", "updates=3", "algorithm.cut_reply=bootstrap"),
     ("env.id=toy_envs:Echo", "algorithm.clone_updates=1"),
     (*ILQL, "algorithm.ilql.expectile=0.9"),
     (*ILQL, "algorithm.ilql.cql_weight=1"),

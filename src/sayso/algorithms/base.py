@@ -1,24 +1,31 @@
-"""An algorithm is an advantage estimator plus a loss. These are the built-in ones."""
+"""What an algorithm is: a source of episodes, an advantage estimator and a loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from torch import Tensor
 
-from sayso.algorithms import credit
-from sayso.config.schema import AlgorithmConfig
-from sayso.errors import UsageError, one_of
-from sayso.functional import clipped_policy_loss, clipped_value_loss
-from sayso.importing import find_callable
+from sayso.config.schema import AlgorithmConfig, Config
+from sayso.errors import one_of
+from sayso.functional import clipped_policy_loss
+from sayso.model import Loss
+from sayso.rollouts.datasets import demonstrations
+from sayso.rollouts.runner import RolloutRunner
+from sayso.rollouts.sources import Groups, Segments, Source
 from sayso.types import Episode
 
-SourceName = Literal["groups", "segments", "demonstrations", "successes"]
+if TYPE_CHECKING:
+    from sayso.policies.base import Policy
+
+MakeSource = Callable[[RolloutRunner, Config], Source]
+SOURCES: dict[str, MakeSource] = {"groups": Groups, "segments": Segments, "demonstrations": demonstrations}
 
 
 @dataclass(frozen=True)
 class Moves:
-    """What a loss reads. Every field is [M], a number a move, and the first two carry gradients."""
+    """What a loss reads. Every field is [M], a number for each move, and the first two carry gradients."""
 
     logprobs: Tensor
     values: Tensor
@@ -26,24 +33,25 @@ class Moves:
     old_values: Tensor
     advantages: Tensor
     returns: Tensor  # the value's target: the old value plus the advantage before whitening
+    reference_logprobs: Tensor  # 0 without a reference
+    step: Tensor  # numbered through the update
+    episode: Tensor  # its place among the episodes that `advantages` was given
+    group: Tensor  # that episode's `group`
+    limit: Tensor  # the most moves that its step may have: `policy.max_new_tokens`, or 1 for a choice
+
+    def sum_by(self, x: Tensor, index: Tensor) -> Tensor:
+        """Sum `x` over the moves that share an index, such as `moves.step`: [M] to [K], by rising index."""
+        distinct, places = index.unique(return_inverse=True)
+        return x.new_zeros(len(distinct)).index_add(0, places, x)
+
+    def mean_by(self, x: Tensor, index: Tensor) -> Tensor:
+        """As `sum_by`, with means."""
+        return self.sum_by(x, index) / self.sum_by(torch.ones_like(x), index)
 
 
 def clipped_loss(moves: Moves, settings: AlgorithmConfig) -> Tensor:
+    """PPO's clipped policy loss."""
     return clipped_policy_loss(moves.logprobs, moves.old_logprobs, moves.advantages, settings.clip)
-
-
-def actor_critic_loss(moves: Moves, settings: AlgorithmConfig) -> Tensor:
-    errors = clipped_value_loss(moves.values, moves.old_values, moves.returns, settings.value_clip)
-    return clipped_loss(moves, settings) + settings.value_weight * errors
-
-
-def imitation_loss(moves: Moves, settings: AlgorithmConfig) -> Tensor:
-    return -moves.advantages * moves.logprobs
-
-
-def imitate_or_avoid_loss(moves: Moves, settings: AlgorithmConfig) -> Tensor:
-    """-log p of a move with a positive advantage, and -log(1 - p) of any other."""
-    return -moves.logprobs.where(moves.advantages > 0, (1e-6 - moves.logprobs.expm1()).log())
 
 
 @dataclass(frozen=True)
@@ -52,47 +60,55 @@ class Algorithm:
 
     Attributes:
         advantages: gives each episode one number, or a list with one for each of its moves.
-        loss: gives each move a loss, [M]. The learner minimises their mean.
+        loss: gives each move a loss, [M]. Or it gives a `Loss`, with a divisor and statistics of its own.
         source: "groups" of whole episodes from one seed, "segments" of `algorithm.steps` steps,
-            "demonstrations" from `data.path` or the environment's expert, or single steps drawn from the
-            agent's own "successes".
+            "demonstrations" from `data.path` or the environment's expert, or what builds a `Source`.
         critic: whether the model gets a value head. Its advantages are whitened, and hold the KL penalty.
+        reference: whether to load the reference even where `algorithm.kl` is 0.
+        together: what one call of the loss always sees whole, on any number of workers.
+        average: whether every "move" weighs the same in the loss, or every "step" however long it is.
+        check: refuses settings before the model loads.
+        policy, learner: replace sayso's own classes, for Q-learning.
     """
 
-    advantages: Callable[[Sequence[Episode], AlgorithmConfig], Sequence[float | Sequence[float]]]
-    loss: Callable[[Moves, AlgorithmConfig], Tensor] = clipped_loss
-    source: SourceName = "groups"
+    advantages: Callable[[Sequence[Episode], AlgorithmConfig], Iterable[float | Sequence[float]]]
+    loss: Callable[[Moves, AlgorithmConfig], Tensor | Loss] = clipped_loss
+    source: str | MakeSource = "groups"
     critic: bool = False
+    reference: bool = False
+    together: Literal["step", "episode", "group"] = "step"
+    average: Literal["move", "step"] = "move"
+    check: Callable[[Config], None] | None = None
+    policy: "type[Policy] | None" = None
+    learner: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
-        one_of("An Algorithm's source", self.source, get_args(SourceName))
+        if not callable(self.source):
+            one_of("An Algorithm's source", self.source, SOURCES)
+        one_of("An Algorithm's together", self.together, ("step", "episode", "group"))
+        one_of("An Algorithm's average", self.average, ("move", "step"))
+
+    @property
+    def make_source(self) -> MakeSource:
+        return self.source if callable(self.source) else SOURCES[self.source]
+
+    @property
+    def imitates(self) -> bool:
+        return self.source == "demonstrations"
 
 
-BUILT_IN = {
-    "ppo": Algorithm(credit.generalised, actor_critic_loss, "segments", critic=True),
-    "grpo": Algorithm(credit.against_group),
-    "rloo": Algorithm(credit.against_others),
-    "gigpo": Algorithm(credit.against_group_and_state),
-    "rft": Algorithm(credit.best_of_group, imitation_loss),
-    "sft": Algorithm(credit.equal, imitation_loss, "demonstrations"),
-    "self_imitation": Algorithm(credit.signs, imitate_or_avoid_loss, "successes"),
-}
-# These regress on Q-values, each with a learner of its own.
-Q_LEARNING = ("ilql", "drrn")
+def no_advantages(episodes: Sequence[Episode], settings: AlgorithmConfig) -> list[float]:
+    """Weigh every episode by 1."""
+    return [1.0] * len(episodes)
 
 
-def find_algorithm(name: str) -> Algorithm | None:
-    """A built-in algorithm or the user's own, and None for Q-learning."""
-    if name in BUILT_IN or name in Q_LEARNING:
-        return BUILT_IN.get(name)
-    if ":" not in name:
-        known = ", ".join([*BUILT_IN, *Q_LEARNING])
-        raise UsageError(f"algorithm.name: unknown algorithm {name!r}. Choose {known} or module:callable.")
-    advice = f"algorithm.name: {name} must take no arguments and return a sayso.Algorithm"
-    try:
-        algorithm = find_callable(name, "algorithm.name")()
-    except TypeError as error:
-        raise UsageError(f"{advice} ({error})") from error
-    if not isinstance(algorithm, Algorithm):
-        raise UsageError(f"{advice}, not {type(algorithm).__name__}")
-    return algorithm
+def returns_and_groups(episodes: Sequence[Episode]) -> tuple[Tensor, Tensor]:
+    """Each episode's return and the number of its group, both [N]."""
+    returns = torch.tensor([episode.total_reward for episode in episodes], dtype=torch.float64)
+    return returns, numbered([episode.group for episode in episodes])
+
+
+def numbered(keys: Sequence[Hashable]) -> Tensor:
+    """A number for each key, the same for equal keys."""
+    numbers: dict[Hashable, int] = {}
+    return torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys])

@@ -1,45 +1,48 @@
-"""Implicit language Q-learning: an agent whose tokens are guided by Q-values, and its learner."""
+"""Implicit language Q-learning (arXiv 2206.11871): Q heads learn from data, and guide the model's tokens.
+
+N counts tokens, and V is the vocabulary.
+"""
 
 import copy
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from sayso.algorithms.learner import Learner, Stats, prepare
+from sayso.algorithms.base import Algorithm, no_advantages
+from sayso.algorithms.learner import Learner, Stats, mean_stats
 from sayso.config.schema import Config
-from sayso.functional import guided_logits, ilql_terms
-from sayso.functional.ilql import q_of_actions
-from sayso.model import Generation, LanguageModel, Loss, Output
+from sayso.errors import UsageError
+from sayso.functional import guided_logits, ilql_losses
+from sayso.model import Generation, LanguageModel, Loss
+from sayso.policies.base import seeded
 from sayso.policies.language import LanguagePolicy
-from sayso.training.optimizer import ScheduledOptimizer
-from sayso.types import Decision, Episode, Ids, Step
+from sayso.policies.renderer import Context
+from sayso.rollouts.datasets import RewardedDataset
+from sayso.types import Episode, History, Ids, Step
 
 WIDTH = 256
+CHUNK_Q_VALUES = 2**22  # computed at once
 
 
-class QHeads(nn.Module):
-    """From [..., H] to [..., 1 + 4 V]: the value, two Q-values a token, and their two slow copies."""
-
-    def __init__(self, hidden_size: int, vocabulary: int) -> None:
-        super().__init__()
-        self.value = _head(hidden_size, 1)
-        self.qs = nn.ModuleList(_head(hidden_size, vocabulary) for _ in range(2))
-        self.targets = copy.deepcopy(self.qs).requires_grad_(False)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return torch.cat([head(hidden) for head in (self.value, *self.qs, *self.targets)], dim=-1)
-
-    @staticmethod
-    def parts(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """[N, 1 + 4 V] as the values [N], the Q-values [2, N, V] and the targets [2, N, V]."""
-        qs = outputs[:, 1:].unflatten(-1, (4, -1)).transpose(0, 1)
-        return outputs[:, 0], qs[:2], qs[2:]
+def ilql() -> Algorithm:
+    return Algorithm(
+        no_advantages, source=RewardedDataset, check=_check, policy=GuidedPolicy, learner=IlqlLearner
+    )
 
 
-def _head(inputs: int, outputs: int) -> nn.Module:
+def _check(config: Config) -> None:
+    if not config.data.path:
+        raise UsageError("ilql learns from data with rewards. Set data.path to a file or to a run folder.")
+    if config.algorithm.entropy or config.algorithm.kl:
+        logging.getLogger("sayso").warning("ilql ignores algorithm.entropy and algorithm.kl")
+
+
+def _head(inputs: int, outputs: int) -> nn.Sequential:
     last = nn.Linear(WIDTH, outputs)
     nn.init.zeros_(last.weight)  # so that untrained heads guide nothing
     nn.init.zeros_(last.bias)
@@ -48,114 +51,179 @@ def _head(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Tanh(), nn.LayerNorm(inputs), nn.Linear(inputs, WIDTH), nn.ReLU(), last)
 
 
-class GuidedAgent(LanguagePolicy):
-    def __init__(self, lm: LanguageModel, reference: LanguageModel | None, config: Config) -> None:
-        super().__init__(lm, reference, config)
-        self.settings = config.algorithm.ilql
+class QHeads(nn.Module):
+    """A value head, and `count` Q heads with a slowly moving target each.
 
-    def score(self, pending: Sequence[Decision]) -> tuple[Sequence[Tensor], Sequence[Tensor] | None]:
-        out = self.read(self.lm, pending, token_heads=["q"])
+    As a head of the model it passes the hidden states on, [N, hidden size]. Its methods read those, and
+    never hold the Q-values of all tokens and the whole vocabulary at once.
+    """
+
+    names = ("value", "qs", "targets")  # of the three, in stored weights
+
+    def __init__(
+        self,
+        hidden_size: int,
+        vocabulary: int,
+        make_head: Callable[[int, int], nn.Sequential] = _head,
+        count: int = 2,
+    ) -> None:
+        super().__init__()
+        value = make_head(hidden_size, 1)
+        qs = nn.ModuleList(make_head(hidden_size, vocabulary) for _ in range(count))
+        self.parts: tuple[Any, Any, Any] = (value, qs, copy.deepcopy(qs).requires_grad_(False))
+        for name, part in zip(self.names, self.parts, strict=True):
+            self.add_module(name, part)
+        self.chunk = max(CHUNK_Q_VALUES // vocabulary, 1)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def values(self, hidden: Tensor) -> Tensor:
+        """The value of each state, [N]."""
+        return self.parts[0](hidden)[:, 0]
+
+    def q_values(self, hidden: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Each head's Q-value of the actions, and its logsumexp over the vocabulary. Both are [count, N]."""
+
+        def read(head: nn.Module, hidden: Tensor, actions: Tensor) -> Tensor:
+            qs = head(hidden)
+            return torch.stack([qs.gather(1, actions[:, None])[:, 0], qs.logsumexp(1)])
+
+        chunks = list(zip(hidden.split(self.chunk), actions.split(self.chunk), strict=True))
+        found = [
+            torch.cat([checkpoint(read, head, *chunk, use_reentrant=False) for chunk in chunks], dim=1)
+            for head in self.parts[1]
+        ]
+        taken, logsumexps = torch.stack(found, dim=1)
+        return taken, logsumexps
+
+    @torch.no_grad()
+    def target_q_values(self, hidden: Tensor, actions: Tensor) -> Tensor:
+        """The smallest target's Q-value of each action, [N]."""
+        found = [
+            (head[:-1](hidden) * head[-1].weight[actions]).sum(-1) + head[-1].bias[actions]
+            for head in self.parts[2]
+        ]
+        return torch.stack(found).amin(0)
+
+    def guide(self, logits: Tensor, hidden: Tensor, beta: float) -> Tensor:
+        """Add `beta` times each token's advantage to its log-probability: [N, V] to [N, V]."""
+        targets = torch.stack([head(hidden) for head in self.parts[2]])
+        return guided_logits(logits, targets, self.values(hidden), beta)
+
+    @torch.no_grad()
+    def move_targets(self, rate: float) -> None:
+        """Move each target this share of the way to its Q head."""
+        for target, weight in zip(self.parts[2].parameters(), self.parts[1].parameters(), strict=True):
+            target.lerp_(weight, rate)
+
+
+class GuidedPolicy(LanguagePolicy):
+    """Adds `algorithm.ilql.guidance` times Q - V to each token's log-probability."""
+
+    takes_calibration = False
+    export_note = "These are the imitating weights alone, without ILQL's guidance."
+
+    @classmethod
+    def new_heads(cls, lm: LanguageModel, config: Config, critic: bool) -> dict[str, nn.Module]:
+        with seeded(config):
+            return {"q": QHeads(lm.hidden_size, lm.model.get_output_embeddings().out_features)}
+
+    @property
+    def heads(self) -> QHeads:
+        return self.lm.heads["q"]  # type: ignore[return-value]
+
+    def score(self, contexts: Sequence[Context]) -> tuple[Sequence[Tensor], Tensor | None]:
+        out = self.forward(self.lm, contexts, token_heads=["q"])
         scores = []
-        for decision, plain, outputs in zip(pending, out.scores, out.heads["q"], strict=True):
-            gains = torch.stack([_advantage(*pair) for pair in zip(outputs, decision.options, strict=True)])
-            scores.append(plain + self.settings.guidance * gains)
+        for context, plain, states in zip(contexts, out.scores, out.heads["q"], strict=True):
+            gains = torch.stack(
+                [self._advantage(*pair) for pair in zip(states, context.options, strict=True)]
+            )
+            scores.append(plain + self.algorithm.ilql.guidance * gains)
         return scores, None
+
+    def _advantage(self, states: Tensor, tokens: Ids) -> Tensor:
+        hidden, actions = states[:-1], torch.tensor(tokens, device=states.device)
+        return (self.heads.target_q_values(hidden, actions) - self.heads.values(hidden)).sum()
 
     def sample(
         self, contexts: Sequence[Ids], seeds: Sequence[int], greedy: bool, **options: Any
     ) -> list[Generation]:
         def adjust(logits: Tensor, hidden: Tensor) -> Tensor:
-            values, _, targets = QHeads.parts(self.lm.heads["q"](hidden.float()))
-            return guided_logits(logits, targets, values, self.settings.guidance)
+            return self.heads.guide(logits, hidden.float(), self.algorithm.ilql.guidance)
 
-        return super().sample(contexts, seeds, greedy, adjust=adjust, top_k=self.settings.top_k, **options)
+        return super().sample(
+            contexts, seeds, greedy, adjust=adjust, top_k=self.algorithm.ilql.top_k, **options
+        )
 
     def stored(self) -> dict[str, Tensor]:
-        return super().stored() | {
-            name: x for name, x in self.parameters().items() if name.startswith("heads.")
-        }
-
-
-def _advantage(outputs: Tensor, tokens: Ids) -> Tensor:
-    values, _, targets = QHeads.parts(outputs[:-1])
-    return (q_of_actions(targets, torch.tensor(tokens, device=values.device)).amin(0) - values).sum()
+        return super().stored() | dict(self.heads.named_parameters("heads.q"))
 
 
 class IlqlLearner(Learner):
-    def __init__(self, config: Config, optimiser: ScheduledOptimizer, agent: GuidedAgent) -> None:
-        super().__init__(config, optimiser)
-        self.agent = agent
-        self.settings = config.algorithm
+    """Trains the heads on the data's rewards, and the model on its tokens."""
+
+    policy: GuidedPolicy
 
     def learn(self, episodes: Sequence[Episode], update: int) -> Stats:
-        episodes = prepare(self.agent, episodes, self.config.env.reward_scale)
         steps = [_as_written(step) for episode in episodes for step in episode.steps]
-        following = [
-            after for each in episodes for after in (*(step.decision for step in each.steps[1:]), None)
-        ]
+        following = [context for episode in episodes for context in self._next_contexts(episode)]
+        reports = []
+        for numbers in self.minibatches(episodes, update):
+            minibatch = [steps[number] for number in numbers]
+            next_values = self._values([following[number] for number in numbers])
+            with self.gradient_step() as step:
+                for part in self.policy.microbatches(minibatch, None):
+                    step.backward(self._loss([minibatch[i] for i in part], [next_values[i] for i in part]))
+            self.policy.heads.move_targets(self.settings.ilql.target_rate)
+            reports.append(step.stats)
+        return mean_stats(reports, update)
 
-        def step(numbers: list[int]) -> Stats:
-            afterwards = self._values([following[number] for number in numbers])
-            stats = self._step([steps[number] for number in numbers], afterwards)
-            self._move_targets()
-            return stats
-
-        return self.epochs(episodes, update, step)
+    def _next_contexts(self, episode: Episode) -> list[Ids | None]:
+        """The context that follows each step, and None after a true end."""
+        last = None
+        if episode.final_view and episode.stop != "end" and self.settings.time_limit == "bootstrap":
+            last = self.policy.renderer.render(History(episode.steps, episode.final_view)).context
+        return [*(step.decision.context for step in episode.steps[1:]), last]
 
     @torch.no_grad()
-    def _values(self, decisions: Sequence[Decision | None]) -> list[float]:
-        """The value before each decision, and 0 for the None that follows an episode's last."""
-        contexts = [decision.context for decision in decisions if decision]
-        found = iter(self.agent.lm.forward(contexts, [[] for _ in contexts]).heads["q"] if contexts else ())
-        return [float(next(found)[0]) if decision else 0.0 for decision in decisions]
+    def _values(self, contexts: Sequence[Ids | None]) -> list[float]:
+        """The value of each context, and 0 for None."""
+        if not (known := [context for context in contexts if context]):
+            return [0.0] * len(contexts)
+        hidden = self.policy.lm.forward(known, [[] for _ in known]).heads["q"]
+        found = iter(self.policy.heads.values(hidden).tolist())
+        return [next(found) if context else 0.0 for context in contexts]
 
-    def _step(self, steps: Sequence[Step], afterwards: Sequence[float]) -> Stats:
-        settings = self.settings.ilql
-
-        def loss(out: Output, places: Sequence[int]) -> Loss:
-            outputs = [heads for (heads,) in out.heads["q"]]
-            values, qs, targets = QHeads.parts(torch.cat([heads[:-1] for heads in outputs]))
-            # Within a reply the next state follows the token. After its last, it is the next step's.
-            ahead = [
-                [*heads[1:-1, 0].tolist(), afterwards[p]] for heads, p in zip(outputs, places, strict=True)
-            ]
-            own = [steps[place] for place in places]
-            terms = ilql_terms(
-                logprobs=torch.cat([logprobs for (logprobs,) in out.token_logprobs]),
-                actions=torch.tensor(
-                    [token for s in own for token in s.decision.tokens], device=values.device
-                ),
-                rewards=values.new_tensor([reward for step in own for reward in step.move_rewards]),
-                discounts=values.new_tensor(
-                    [x for step in own for x in [1.0] * (step.decision.moves - 1) + [self.settings.gamma]]
-                ),
-                qs=qs,
-                target_qs=targets,
-                values=values,
-                next_values=values.new_tensor([value for row in ahead for value in row]),
-                tau=settings.expectile,
-                beta=0.0,
-            )
-            stats = {f"{name}_loss": (term.sum().item(), len(term)) for name, term in terms._asdict().items()}
-            return Loss(terms.total(settings.cql_weight, settings.awac_weight).sum(), len(values), stats)
-
-        return self.agent.lm.update(
-            [step.decision.context for step in steps],
-            [step.decision.options for step in steps],
-            loss,
-            self.optimiser.torch,
-            max_grad_norm=self.config.optimizer.max_grad_norm,
-            token_heads=["q"],
+    def _loss(self, steps: Sequence[Step], values_after: Sequence[float]) -> Loss:
+        heads, settings, decisions = self.policy.heads, self.settings, [step.decision for step in steps]
+        contexts, replies = [each.context for each in decisions], [each.options for each in decisions]
+        out = self.policy.lm.forward(contexts, replies, token_heads=["q"])
+        hidden = torch.cat([states[:-1] for (states,) in out.heads["q"]])
+        actions = torch.tensor([token for each in decisions for token in each.tokens], device=hidden.device)
+        values = heads.values(hidden)
+        # Within a reply, the next state follows the token and no time passes. After it, the next step does.
+        lasts = torch.tensor([each.moves for each in decisions]).cumsum(0) - 1
+        next_values, discounts = values.detach().roll(-1), torch.ones_like(values)
+        next_values[lasts], discounts[lasts] = values.new_tensor(values_after), settings.gamma
+        rewards = values.new_tensor([reward for step in steps for reward in step.move_rewards])
+        terms = ilql_losses(
+            *heads.q_values(hidden, actions),
+            target_qs=heads.target_q_values(hidden, actions),
+            logprobs=torch.cat([logprobs for (logprobs,) in out.token_logprobs]),
+            rewards=rewards * self.config.env.reward_scale,
+            discounts=discounts,
+            values=values,
+            next_values=next_values,
+            tau=settings.ilql.expectile,
+            beta=0.0,
         )
-
-    @torch.no_grad()
-    def _move_targets(self) -> None:
-        weights = self.agent.parameters()
-        for name, weight in weights.items():
-            if name.startswith("heads.q.targets."):
-                weight.lerp_(weights[name.replace(".targets.", ".qs.")], self.settings.ilql.target_rate)
+        total = terms.total(settings.ilql.cql_weight, settings.ilql.awac_weight).sum()
+        stats = {f"{name}_loss": (term.sum(), len(term)) for name, term in terms._asdict().items()}
+        return Loss(total, len(values), stats)
 
 
 def _as_written(step: Step) -> Step:
-    """Q-values belong to tokens, so a chosen action is learned as if it had been written."""
+    """A chosen action as if it had been written, since Q-values belong to tokens."""
     return replace(step, decision=replace(step.decision, options=(step.decision.tokens,), choice=None))

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -11,100 +11,122 @@ import torch
 from torch import Tensor
 
 from sayso.algorithms.base import Algorithm, Moves
-from sayso.algorithms.minibatches import shared_paths, shuffled
+from sayso.algorithms.minibatches import bundle_steps, shuffle_bundles
 from sayso.config.schema import Config
 from sayso.errors import SaysoError, UsageError, blame
 from sayso.functional import adapt_kl_weight, whiten
 from sayso.model import Loss
+from sayso.model.gradients import GradientStep, as_loss
 from sayso.policies.base import Policy, PolicyOutputs
 from sayso.seeds import derive_seed
-from sayso.training.optimizer import ScheduledOptimizer
 from sayso.types import Episode, Step
 
-Stats = dict[str, float]
+Stats = dict[str, Any]
 
 
 class Learner(ABC):
-    def __init__(self, config: Config, optimiser: ScheduledOptimizer) -> None:
+    """Trains a policy on the episodes of each update."""
+
+    def __init__(
+        self, policy: Policy, optimizer: torch.optim.Optimizer, algorithm: Algorithm, config: Config
+    ) -> None:
+        self.policy = policy
+        self.optimizer = optimizer
+        self.algorithm = algorithm
         self.config = config
-        self.optimiser = optimiser
+        self.settings = config.algorithm
 
     @abstractmethod
     def learn(self, episodes: Sequence[Episode], update: int) -> Stats:
-        """Train on the episodes of the update with this number, counted from 0."""
+        """Train on the episodes of the update with this number, counted from 0, and return statistics."""
+
+    def minibatches(self, episodes: Sequence[Episode], update: int) -> Iterator[list[int]]:
+        """The minibatches of every epoch, as numbers of steps, which are counted through all episodes."""
+        size = self.settings.minibatch
+        bundles = bundle_steps(episodes, size, self.algorithm.together)
+        for epoch in range(self.settings.epochs):
+            yield from shuffle_bundles(bundles, size, derive_seed(self.config.seed, update, epoch))
+
+    def gradient_step(self) -> GradientStep:
+        return self.policy.gradient_step(self.optimizer, self.config.optimizer.max_grad_norm)
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint must hold, as JSON."""
         return {}
 
-    def restore(self, state: dict[str, Any]) -> None:  # noqa: B027
+    def restore(self, state: dict[str, Any]) -> None:
         """Take back what `state` gave."""
-
-    def epochs(self, episodes: Sequence[Episode], update: int, step: Callable[[list[int]], Stats]) -> Stats:
-        """Call `step` with the step numbers of each minibatch, and average what it reports."""
-        settings = self.config.algorithm
-        bundles = shared_paths(episodes, settings.minibatch)
-        reports = [
-            step(numbers)
-            for epoch in range(settings.epochs)
-            for numbers in shuffled(bundles, settings.minibatch, derive_seed(self.config.seed, update, epoch))
-        ]
-        taken = [report for report in reports if not report.get("skipped")]
-        if not taken:
-            raise SaysoError(
-                f"no gradient of update {update + 1} was finite. Lower optimizer.lr, or the rewards."
-            )
-        if len(taken) < len(reports):
-            logging.getLogger("sayso").warning("update %d skipped a non-finite gradient", update + 1)
-        stats = {name: fmean(report[name] for report in taken) for name in taken[0] if name != "skipped"}
-        if "ratio_error" in stats:
-            stats["first_ratio_error"] = reports[0]["ratio_error"]
-        return stats
 
 
 class PolicyLearner(Learner):
-    def __init__(
-        self, config: Config, optimiser: ScheduledOptimizer, agent: Policy, algorithm: Algorithm
-    ) -> None:
-        super().__init__(config, optimiser)
-        self.agent = agent
-        self.algorithm = algorithm
-        self.settings = config.algorithm  # with the KL weight as it now stands
+    """Minimises an algorithm's loss, with the entropy bonus and the KL penalty."""
 
     def learn(self, episodes: Sequence[Episode], update: int) -> Stats:
-        episodes = prepare(self.agent, episodes, self.config.env.reward_scale)
+        episodes = self._prepare(episodes)
         steps = [step for episode in episodes for step in episode.steps]
-        targets = self._targets(episodes, steps)
+        recorded = self._recorded_moves(episodes)
+        rows = torch.arange(len(recorded.step)).split([step.decision.moves for step in steps])
+        labels = getattr(recorded, self.algorithm.together)[[int(own[0]) for own in rows]].tolist()
 
-        def step(numbers: list[int]) -> Stats:
-            def loss(readings: PolicyOutputs, places: Sequence[int]) -> Loss:
-                rows = torch.cat([targets[numbers[place]] for place in places])
-                return self._loss(readings, *rows.to(readings.logprobs.device).unbind(-1))
+        reports = []
+        for minibatch in self.minibatches(episodes, update):
+            with self.gradient_step() as gradient_step:
+                parts = self.policy.microbatches(
+                    [steps[n] for n in minibatch], [labels[n] for n in minibatch]
+                )
+                for part in parts:  # this worker's share
+                    numbers = [minibatch[place] for place in part]
+                    outputs = self.policy.evaluate([steps[number] for number in numbers])
+                    moves = _select(recorded, torch.cat([rows[number] for number in numbers]), outputs)
+                    gradient_step.backward(self._loss(moves, outputs))
+            # On leaving, it has summed over the workers, divided, clipped and stepped.
+            reports.append(gradient_step.stats)
 
-            batch = [steps[number] for number in numbers]
-            return self.agent.update(batch, loss, self.optimiser.torch, self.config.optimizer.max_grad_norm)
+        stats = mean_stats(reports, update) | self._adapt_kl_weight(steps)
+        if "ratio_error" in stats:
+            stats["first_ratio_error"] = reports[0]["ratio_error"]
+        if self.algorithm.critic:
+            stats["explained_variance"] = _explained_variance(recorded.old_values, recorded.returns)
+        return stats
 
-        return self.epochs(episodes, update, step) | self._follow_kl(steps)
+    def _prepare(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """The episodes with scaled rewards and the reference's log-probabilities."""
+        scale = self.config.env.reward_scale
+        steps = iter(
+            replace(
+                step, reward=step.reward * scale, token_rewards=tuple(r * scale for r in step.token_rewards)
+            )
+            for step in self.policy.annotate([step for episode in episodes for step in episode.steps])
+        )
+        return [replace(episode, steps=tuple(next(steps) for _ in episode.steps)) for episode in episodes]
 
-    def state(self) -> dict[str, Any]:
-        return {"kl_weight": self.settings.kl}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.settings = self.settings.model_copy(update={"kl": state["kl_weight"]})
-
-    def _targets(self, episodes: Sequence[Episode], steps: Sequence[Step]) -> Sequence[Tensor]:
-        """For each step, [moves, 4]: old log-probabilities, old values, advantages and returns."""
-        decisions = [step.decision for step in steps]
-        old_logprobs = torch.tensor([x for each in decisions for x in each.logprobs or [0.0] * each.moves])
-        old_values = torch.tensor([x for each in decisions for x in each.values or [0.0] * each.moves])
+    def _recorded_moves(self, episodes: Sequence[Episode]) -> Moves:
+        """All moves of the update, as they were played."""
+        places = [place for place, episode in enumerate(episodes) for _ in episode.steps]
+        decisions = [step.decision for episode in episodes for step in episode.steps]
+        step = torch.repeat_interleave(torch.tensor([decision.moves for decision in decisions]))
+        logprobs, values, reference = (
+            torch.tensor([x for each in decisions for x in getattr(each, name) or [0.0] * each.moves])
+            for name in ("logprobs", "values", "reference_logprobs")
+        )
         advantages = self._advantages(episodes)
-        returns = old_values + advantages
-        if self.algorithm.critic and self.settings.whiten:
-            advantages = whiten(advantages)
-        table = torch.stack([old_logprobs, old_values, advantages, returns], dim=-1)
-        return table.split([decision.moves for decision in decisions])
+        longest = self.config.policy.max_new_tokens
+        return Moves(
+            logprobs=logprobs,
+            values=values,
+            old_logprobs=logprobs,
+            old_values=values,
+            advantages=whiten(advantages) if self.algorithm.critic and self.settings.whiten else advantages,
+            returns=values + advantages,
+            reference_logprobs=reference,
+            step=step,
+            episode=torch.tensor(places)[step],
+            group=torch.tensor([episodes[place].group for place in places])[step],
+            limit=torch.tensor([longest if each.choice is None else 1 for each in decisions])[step],
+        )
 
     def _advantages(self, episodes: Sequence[Episode]) -> Tensor:
+        """The algorithm's advantages, checked, with one for each move."""
         name = self.settings.name
         with blame(f"the advantages of {name}"):
             found = list(self.algorithm.advantages(episodes, self.settings))
@@ -121,27 +143,37 @@ class PolicyLearner(Learner):
             parts.append(part.expand(moves))
         return torch.cat(parts)
 
-    def _loss(self, now: PolicyOutputs, old_logprobs: Tensor, *targets: Tensor) -> Loss:
-        losses = self.algorithm.loss(Moves(now.logprobs, now.values, old_logprobs, *targets), self.settings)
-        if losses.shape != now.logprobs.shape:
-            raise UsageError(f"the loss of {self.settings.name} must give one number a move, not their mean")
-        if now.logprobs.requires_grad and not losses.requires_grad:
-            raise UsageError(
-                f"the loss of {self.settings.name} has no gradient. Compute it from moves.logprobs."
-            )
-        losses = losses - self.settings.entropy * now.entropy
-        if not self.algorithm.critic:
-            # Where no reward pulls, Adam would turn the gradient of a rounding error into whole steps.
-            losses = losses + self.settings.kl * now.kl.where(now.kl > 1e-6, 0)
-        watched = {"entropy": now.entropy}
-        if self.algorithm.source != "demonstrations":
-            watched["ratio_error"] = (now.logprobs - old_logprobs).expm1().abs()
-        if self.algorithm.critic:
-            watched["value_error"] = (now.values - targets[-1]).square()
-        count = len(losses)
-        return Loss(losses.sum(), count, {name: (each.sum().item(), count) for name, each in watched.items()})
+    def _loss(self, moves: Moves, outputs: PolicyOutputs) -> Loss:
+        """The algorithm's loss with its regularisers, as a sum and a count."""
+        weights, count = torch.ones_like(moves.advantages), len(moves.step)
+        if self.algorithm.average == "step":
+            _, places, lengths = moves.step.unique(return_inverse=True, return_counts=True)
+            weights, count = weights / lengths[places], len(lengths)
+        with blame(f"the loss of {self.settings.name}"):
+            found = self.algorithm.loss(moves, self.settings)
+            if isinstance(found, Tensor) and found.shape != weights.shape:
+                raise UsageError("it must give one number for each move, not their mean, or a sayso.Loss")
+            loss = Loss((weights * found).sum(), count) if isinstance(found, Tensor) else as_loss(found)
+            if moves.logprobs.requires_grad and loss.count and not loss.total.requires_grad:
+                raise UsageError("it has no gradient. Compute it from moves.logprobs.")
+        # With a critic, the KL penalty is part of the rewards.
+        kl_weight = 0.0 if self.algorithm.critic else self.settings.kl
+        regularisers = kl_weight * outputs.kl - self.settings.entropy * outputs.entropy
+        total = loss.total + (weights * regularisers).sum()
+        return Loss(total, loss.count, {**self._statistics(moves, outputs), **loss.stats})
 
-    def _follow_kl(self, steps: Sequence[Step]) -> Stats:
+    @torch.no_grad()
+    def _statistics(self, moves: Moves, outputs: PolicyOutputs) -> dict[str, tuple[Tensor, int]]:
+        watched = {"entropy": outputs.entropy}
+        if not self.algorithm.imitates:
+            watched["ratio_error"] = (moves.logprobs - moves.old_logprobs).expm1().abs()
+            watched["clip_share"] = watched["ratio_error"] > self.settings.clip
+        if self.algorithm.critic:
+            watched["value_error"] = (moves.values - moves.returns).square()
+        return {name: (each.sum(), len(each)) for name, each in watched.items()}
+
+    def _adapt_kl_weight(self, steps: Sequence[Step]) -> Stats:
+        """Measure the KL of sampled steps and, with `algorithm.kl_target`, move its weight."""
         settings = self.settings
         if not (steps[0].decision.reference and steps[0].decision.logprobs):
             return {}
@@ -152,15 +184,32 @@ class PolicyLearner(Learner):
             self.settings = settings.model_copy(update={"kl": weight})
         return {"kl": kl, "kl_weight": settings.kl}
 
+    def state(self) -> dict[str, Any]:
+        return {"kl_weight": self.settings.kl}
 
-def prepare(agent: Policy, episodes: Sequence[Episode], reward_scale: float) -> list[Episode]:
-    """The episodes as learning sees them: appraised, and with scaled rewards."""
-    steps = iter(
-        replace(
-            step,
-            reward=step.reward * reward_scale,
-            token_rewards=tuple(reward * reward_scale for reward in step.token_rewards),
+    def restore(self, state: dict[str, Any]) -> None:
+        self.settings = self.settings.model_copy(update={"kl": state.get("kl_weight", self.settings.kl)})
+
+
+def mean_stats(reports: Sequence[Stats], update: int) -> Stats:
+    """The means of the statistics of an update's optimiser steps, leaving out those that were skipped."""
+    taken = [report for report in reports if not report["skipped"]]
+    if not taken:
+        raise SaysoError(
+            f"no gradient of update {update + 1} was finite. Lower optimizer.lr, or the rewards."
         )
-        for step in agent.annotate([step for episode in episodes for step in episode.steps])
-    )
-    return [replace(episode, steps=tuple(next(steps) for _ in episode.steps)) for episode in episodes]
+    if len(taken) < len(reports):
+        logging.getLogger("sayso").warning("update %d skipped a non-finite gradient", update + 1)
+    names = dict.fromkeys(name for report in taken for name in report if name != "skipped")
+    return {name: fmean(report[name] for report in taken if name in report) for name in names}
+
+
+def _select(recorded: Moves, rows: Tensor, outputs: PolicyOutputs) -> Moves:
+    """Some of the recorded moves, with the present policy's log-probabilities and values."""
+    columns = {name: column[rows].to(outputs.logprobs.device) for name, column in vars(recorded).items()}
+    return Moves(**columns | {"logprobs": outputs.logprobs, "values": outputs.values})
+
+
+def _explained_variance(values: Tensor, returns: Tensor) -> float | None:
+    spread = returns.var(correction=0)
+    return float(1 - (returns - values).var(correction=0) / spread) if spread else None

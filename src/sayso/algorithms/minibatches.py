@@ -10,18 +10,22 @@ from sayso.types import Episode
 FEWEST_PATHS = 8
 
 
-def shared_paths(episodes: Sequence[Episode], minibatch: int) -> list[list[int]]:
-    """Bundles of step numbers, counted through all the episodes.
+def bundle_steps(episodes: Sequence[Episode], minibatch: int, together: str = "step") -> list[list[int]]:
+    """Bundles of step numbers, which are counted through all the episodes.
 
-    A growing history is never divided, nor a group's steps from one prompt. Equal prompts of different
-    groups are bundled up to an eighth of a minibatch.
+    A bundle never divides a growing history, a group's steps from one prompt, or what `together` names.
+    Equal prompts of different groups are bundled up to an eighth of a minibatch.
     """
     by_root: dict[object, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     number = 0
     for episode in episodes:
         root: object = None
+        if together == "group":
+            root = ("group", episode.group)
+        elif together == "episode" and not all(step.decision.continues for step in episode.steps[1:]):
+            root = ("episode", number)
         for step in episode.steps:
-            if root is None or not step.decision.continues:
+            if root is None or (together == "step" and not step.decision.continues):
                 root = step.decision.context or number
             by_root[root][episode.group].append(number)
             number += 1
@@ -35,7 +39,7 @@ def shared_paths(episodes: Sequence[Episode], minibatch: int) -> list[list[int]]
     return bundles
 
 
-def shuffled(bundles: Sequence[list[int]], minibatch: int, seed: int) -> list[list[int]]:
+def shuffle_bundles(bundles: Sequence[list[int]], minibatch: int, seed: int) -> list[list[int]]:
     """Minibatches of about `minibatch` steps and of even size, so that no small one is left over."""
     total = sum(map(len, bundles))
     count = -(-total // minibatch)

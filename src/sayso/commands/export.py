@@ -69,14 +69,16 @@ def _write(source: ModelSource, folder: Path, adapter: bool) -> None:
     shared = shareable(recorded(source.config))
     policy = {"format": FORMAT, "config": policy_settings(shared), "agent": agent.state()}
     (folder / POLICY_FILE).write_text(json.dumps(policy, indent=2), encoding="utf-8")
-    (folder / "README.md").write_text(_card(source, shared, adapter, agent.lm), encoding="utf-8")
+    (folder / "README.md").write_text(_card(source, shared, adapter, agent), encoding="utf-8")
 
 
-def _card(source: ModelSource, shared: dict[str, Any], adapter: bool, lm: Any) -> str:
+def _card(source: ModelSource, shared: dict[str, Any], adapter: bool, agent: Any) -> str:
     assert source.checkpoint is not None
     state, base = source.checkpoint.state, shared["model"]["name"]
     local = base != source.config.model.name  # the Hub refuses a folder's name as a base model
-    loader = f"Auto{'Peft' if adapter else ''}ModelFor{'Seq2SeqLM' if lm.is_encoder_decoder else 'CausalLM'}"
+    loader = (
+        f"Auto{'Peft' if adapter else ''}ModelFor{'Seq2SeqLM' if agent.lm.is_encoder_decoder else 'CausalLM'}"
+    )
     library = "peft" if adapter else "transformers"
     lines = [
         "---",
@@ -100,6 +102,6 @@ def _card(source: ModelSource, shared: dict[str, Any], adapter: bool, lm: Any) -
         f"`{POLICY_FILE}` holds the prompt and the rule that turns scores into a choice. "
         "`sayso.load_agent` applies both.",
     ]
-    if "q" in lm.heads:
-        lines += ["", "These are the imitating weights alone, without the guidance of the Q heads."]
+    if agent.export_note:
+        lines += ["", agent.export_note]
     return "\n".join(lines) + "\n"

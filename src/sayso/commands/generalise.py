@@ -1,6 +1,5 @@
 """GLAM's generalisation tests: one agent, on levels, words and prompts that it was not trained on."""
 
-import copy
 import functools
 import logging
 from collections.abc import Sequence
@@ -100,7 +99,7 @@ def _play_as_worker(
     with join(config.distributed.timeout) as group:
         policy = open_policy(source, group)
         for name, settings in tests.items():
-            results[name] = measure_policy(_prompted(policy, settings), settings, group, episodes, greedy)
+            results[name] = measure_policy(policy.with_prompt(settings), settings, group, episodes, greedy)
             if group.is_main:
                 logging.getLogger("sayso").info("%s: success %.2f", name, results[name]["success"])
     return results
@@ -130,17 +129,3 @@ def _changed(config: Config, change: Change, template: str) -> Config:
     env = config.env.model_copy(update={"id": f"BabyAI-{change.level}-v0", "kwargs": kept | change.options})
     config = replaced(replaced(config, "env", env), "prompt.template", template)
     return with_env_defaults(config, built_in_factory(env.id))
-
-
-def _prompted(agent: Any, config: Config) -> Any:
-    """The same weights, behind this test's prompt."""
-    from sayso.baselines.small_agents import DrrnAgent
-    from sayso.policies.language import LanguagePolicy
-    from sayso.policies.renderer import Renderer
-
-    if isinstance(agent, DrrnAgent):
-        return DrrnAgent(agent.network, config)
-    if isinstance(agent, LanguagePolicy):
-        agent = copy.copy(agent)
-        agent.contexts = Renderer(agent.lm, config)
-    return agent

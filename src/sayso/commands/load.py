@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import sayso.model
+from sayso.algorithms.base import Algorithm
 from sayso.config.loading import Override, listed
 from sayso.config.schema import Config
 from sayso.distributed.group import Group
@@ -18,18 +19,23 @@ from sayso.policies.language import LanguagePolicy
 from sayso.runs.folder import RunFolder, starting_run
 from sayso.runs.source import ModelSource, find_source, read_policy
 from sayso.seeds import derive_seed
-from sayso.training.build import build_agent
+from sayso.training.build import build_policy
 from sayso.training.checkpointing import restore_weights
+from sayso.training.registry import stored_algorithm
 from sayso.types import Decision, History, Step
 
 # With these options alone, a run loads as it trained. Any other applies to its merged weights.
 _RUN_OPTIONS = {"precision", "device", "special_tokens", "truncate", "token_budget", "trust_remote_code"}
 
 
-def starting_policy(config: Config, group: Group, *, reference: bool, is_new: bool = False) -> Policy:
+def starting_policy(
+    config: Config, algorithm: Algorithm, group: Group, *, reference: bool, is_new: bool = False
+) -> Policy:
     """The policy before a run's first update. `model.name` may be an earlier run or its export."""
     # A stored run opens even if one of its LoRA targets never trained.
-    build = functools.partial(build_agent, config, group, reference=reference, check_targets=is_new)
+    build = functools.partial(
+        build_policy, config, algorithm, group, reference=reference, check_targets=is_new
+    )
     if (run := starting_run(config)) is None:
         policy = build()
         policy.restore(read_policy(Path(config.model.name)).get("agent", {}))
@@ -44,7 +50,8 @@ def starting_policy(config: Config, group: Group, *, reference: bool, is_new: bo
 
 def open_policy(source: ModelSource, group: Group, *, reference: bool = False) -> Policy:
     """The trained policy of a run, an export or a bare model."""
-    policy = starting_policy(source.config, group, reference=reference)
+    algorithm = stored_algorithm(source.config.algorithm, group.broadcast(source.tensor_names()))
+    policy = starting_policy(source.config, algorithm, group, reference=reference)
     if checkpoint := group.broadcast(source.current_checkpoint()):
         restore_weights(policy, checkpoint, group)
     return policy
@@ -80,8 +87,8 @@ def load(model: Any, tokenizer: Any = None, **options: Any) -> sayso.model.Langu
 class TrainedAgent:
     """An agent to call from a program. It remembers the episode until `reset`."""
 
-    def __init__(self, agent: Policy, seed: int = 0) -> None:
-        self._agent = agent
+    def __init__(self, policy: Policy, seed: int = 0) -> None:
+        self._policy = policy
         self._seed = seed
         self._draws = 0
         self._steps: list[Step] = []
@@ -98,8 +105,8 @@ class TrainedAgent:
         """The agent's choice among `actions`, or what it writes where there are none."""
         view: View = read_reset((observation, {"actions": actions, "goal": goal}))
         self._draws += 1
-        (self.last,) = self._agent.decide(
-            [History(tuple(self._steps), view, derive_seed(self._seed, self._draws))], greedy
+        (self.last,) = self._policy.act(
+            [History(self._steps, view, derive_seed(self._seed, self._draws))], greedy
         )
         self._steps.append(Step(view, self.last, 0.0))
         return self.last.action

@@ -59,11 +59,11 @@ def play(
     from sayso.rollouts.environments import Environments
     from sayso.rollouts.runner import RolloutRunner
 
-    agent, stream = open_policy(found, Group.alone()), derive_seed(found.config.seed, "evaluation")
+    policy, stream = open_policy(found, Group.alone()), derive_seed(found.config.seed, "evaluation")
     played = []
     envs = Environments(found.config.env, 1, Group.alone(), found.config.distributed.timeout)
-    with closing(envs), agent.frozen():
-        session = _Session(RolloutRunner(agent, envs, greedy=greedy), delay, manual)
+    with closing(envs), policy.frozen():
+        session = _Session(RolloutRunner(policy, envs, greedy=greedy), delay, manual)
         for level in range(first, first + episodes):
             if (episode := session.play(level, stream)) is None:
                 break
@@ -87,11 +87,11 @@ class _Session:
         """One episode, or None if the user quits."""
         (game,) = self.runner.start({0: (seed, stream)})
         while game.stop == "open":
-            (proposal,) = self.runner.decide([game])
+            (proposal,) = self.runner.act([game])
             self._show(game, proposal)
             if (decision := self._settle(game, proposal)) is None:
                 return None
-            self.runner.advance([game], [decision])
+            self.runner.step([game], [decision])
             actor = "agent" if decision is proposal else "you"
             self._say(f"{actor}: {decision.action}   reward {game.steps[-1].reward:.4g}", "bold")
         episode = game.episode()
@@ -132,7 +132,7 @@ class _Session:
                 self._say(_whole_prompt([*(step.decision for step in game.steps), proposal]), "dim")
                 continue
             try:
-                return self.runner.agent.demonstrate(game.situation, _action(typed, game.view.actions))
+                return self.runner.policy.record(game.history, _action(typed, game.view.actions))
             except UsageError as error:
                 self._say(str(error), "yellow")
         return proposal

@@ -25,6 +25,7 @@ from sayso.runs.checkpoints import MOMENTS, WEIGHTS, Checkpoint
 from sayso.runs.folder import CONFIG, RunFolder, default_folder, starting_run
 from sayso.runs.identity import Identity
 from sayso.runs.trust import remember_secrets, stored_config
+from sayso.training.registry import find_algorithm
 
 if TYPE_CHECKING:
     from sayso.distributed.group import Group
@@ -122,10 +123,13 @@ def _trainer(
 ) -> "Trainer":
     """The trainer, at the start of the run or at its checkpoint."""
     from sayso.commands.load import starting_policy
+    from sayso.training.build import needs_reference
     from sayso.training.trainer import Trainer
 
-    policy = starting_policy(config, group, reference=config.algorithm.kl > 0, is_new=checkpoint is None)
-    trainer = Trainer(config, policy, group, resources)
+    algorithm = find_algorithm(config.algorithm)
+    reference = needs_reference(config, algorithm)
+    policy = starting_policy(config, algorithm, group, reference=reference, is_new=checkpoint is None)
+    trainer = Trainer(config, algorithm, policy, group, resources)
     if checkpoint is None:
         trainer.start()
     else:

@@ -4,10 +4,10 @@ Losses are elementwise, so that a caller can return sums and counts and get the 
 """
 
 from sayso.functional.advantages import discounted_returns, gae, group_normalised, leave_one_out, whiten
-from sayso.functional.choices import choice_kl, choice_logprobs, entropy
-from sayso.functional.ilql import guided_logits, ilql_terms
-from sayso.functional.kl import adapt_kl_weight, full_kl, kl_estimate
-from sayso.functional.losses import clipped_policy_loss, clipped_value_loss
+from sayso.functional.choices import choice_kl, choice_logprobs, entropy, token_entropy
+from sayso.functional.ilql import guided_logits, ilql_losses, ilql_terms
+from sayso.functional.kl import adapt_kl_weight, kl_estimate
+from sayso.functional.losses import clipped_policy_loss, clipped_value_loss, outside_clip_range
 
 __all__ = [
     "adapt_kl_weight",
@@ -17,12 +17,14 @@ __all__ = [
     "clipped_value_loss",
     "discounted_returns",
     "entropy",
-    "full_kl",
     "gae",
     "group_normalised",
     "guided_logits",
+    "ilql_losses",
     "ilql_terms",
     "kl_estimate",
     "leave_one_out",
+    "outside_clip_range",
+    "token_entropy",
     "whiten",
 ]

@@ -11,17 +11,9 @@ from sayso.functional.statistics import as_float
 IMPOSSIBLE = -1e30
 
 
-def choice_logprobs(scores: Tensor, legal: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """The log-probability of choosing each candidate, [B, C]. Padding gets `IMPOSSIBLE`.
-
-    Args:
-        scores: [B, C] summed token log-probabilities.
-        lengths: [B, C] counts of tokens or words. Dividing by them stops short candidates being favoured.
-    """
-    scores = as_float(scores)
-    if lengths is not None:
-        scores = scores / lengths.where(legal, 1).clamp(min=1)
-    return scores.where(legal, IMPOSSIBLE).log_softmax(-1).where(legal, IMPOSSIBLE)
+def choice_logprobs(logits: Tensor, legal: Tensor) -> Tensor:
+    """The log-probability of choosing each candidate: [B, C] to [B, C]. Padding gets `IMPOSSIBLE`."""
+    return as_float(logits).where(legal, IMPOSSIBLE).log_softmax(-1).where(legal, IMPOSSIBLE)
 
 
 def _expectation(logprobs: Tensor, values: Tensor, legal: Tensor) -> Tensor:
@@ -36,3 +28,8 @@ def entropy(logprobs: Tensor, legal: Tensor) -> Tensor:
 def choice_kl(logprobs: Tensor, reference: Tensor, legal: Tensor) -> Tensor:
     """KL(policy || reference) of each decision, from both log-probabilities: [B, C] to [B]."""
     return _expectation(logprobs, logprobs - reference, legal)
+
+
+def token_entropy(logprobs: Tensor) -> Tensor:
+    """The entropy over a vocabulary: [..., V] log-probabilities to [...]."""
+    return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)

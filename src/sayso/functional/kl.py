@@ -7,7 +7,6 @@ from torch import Tensor
 
 from sayso.errors import UsageError
 from sayso.functional.losses import LARGEST_LOG_RATIO
-from sayso.functional.statistics import as_float
 
 # Each takes log policy - log reference.
 ESTIMATES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -27,12 +26,6 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, kind: str) -> Tens
     if kind not in ESTIMATES:
         raise UsageError(f"Unknown KL estimate {kind!r}. Choose from {', '.join(ESTIMATES)}.")
     return ESTIMATES[kind](logprobs - reference_logprobs)
-
-
-def full_kl(logits: Tensor, reference_logits: Tensor) -> Tensor:
-    """KL(policy || reference) over the whole vocabulary: [..., V] to [...]."""
-    logprobs, reference = (as_float(each).log_softmax(-1) for each in (logits, reference_logits))
-    return (logprobs.exp() * (logprobs - reference).where(logprobs > -torch.inf, 0)).sum(-1)
 
 
 def adapt_kl_weight(weight: float, kl: float, target: float, horizon: float, samples: int) -> float:

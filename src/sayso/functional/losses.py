@@ -7,10 +7,21 @@ from torch import Tensor
 LARGEST_LOG_RATIO = 30.0
 
 
-def clipped_policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """Minus the advantage times the ratio, with no gain from moving the ratio beyond 1 ± `clip`."""
+def clipped_policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None
+) -> Tensor:
+    """Minus the advantage times the ratio, with no gain from moving the ratio beyond 1 ± `clip`.
+
+    `clip_high` replaces `clip` above 1.
+    """
     ratios = (logprobs - old_logprobs).clamp(max=LARGEST_LOG_RATIO).exp()
-    return torch.maximum(-advantages * ratios, -advantages * ratios.clamp(1 - clip, 1 + clip))
+    return torch.maximum(-advantages * ratios, -advantages * ratios.clamp(1 - clip, 1 + (clip_high or clip)))
+
+
+def outside_clip_range(log_ratios: Tensor, clip_low: float, clip_high: float) -> Tensor:
+    """True where the ratio is below 1 - `clip_low` or above 1 + `clip_high`."""
+    changes = log_ratios.detach().expm1()
+    return (changes < -clip_low) | (changes > clip_high)
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:

@@ -1,59 +1,129 @@
-"""A data set as a source of episodes."""
+"""Demonstrations and offline data as sources of episodes."""
 
+import logging
 import random
 from collections.abc import Sequence
-from typing import Any
 
-from sayso.config.schema import Config
-from sayso.errors import UsageError
+from sayso.config.schema import Config, template_of
+from sayso.envs.contract import Problem, View, problem_key
+from sayso.errors import UsageError, blame
 from sayso.policies.base import Policy
-from sayso.rollouts.sources import Batch, Source
-from sayso.rollouts.transcripts import Transcript
+from sayso.rollouts.records import Json
+from sayso.rollouts.runner import RolloutRunner
+from sayso.rollouts.sources import Segments, Source
+from sayso.rollouts.transcripts import Transcript, read_transcripts
 from sayso.seeds import derive_seed
-from sayso.types import Episode, History, Step
+from sayso.types import Batch, Episode, History, Step, Stop
 
 
-class Data(Source):
-    """`data.batch` rows an update, shuffled anew for each pass. The update's number is the position."""
+class Dataset(Source):
+    """`data.batch` rows of `data.path` an update, shuffled anew for each pass."""
 
-    def __init__(self, transcripts: Sequence[Transcript], agent: Policy, config: Config) -> None:
-        self.transcripts = transcripts
-        self.agent = agent
-        self.config = config
-        turns = [turn for transcript in transcripts for turn in transcript]
-        self.digest = derive_seed(
-            [
-                (t.view.observation, t.view.goal, t.view.actions, t.view.info, t.action, t.reward)
-                for t in turns
-            ]
-        )
-        self.has_choices = any(turn.view.actions for turn in turns)
-        self.order: tuple[int, list[int]] = (-1, [])
+    needs_whole_group = False
+    needs_rewards = False
+
+    def __init__(self, runner: RolloutRunner, config: Config) -> None:
+        super().__init__(runner, config)
+        adjoining = runner.policy.continues_text and template_of(config) == "raw"
+        self.all_rows = read_transcripts(config.data, needs_rewards=self.needs_rewards, adjoining=adjoining)
+        self.rows = without_held_out(self.all_rows, runner.envs.problems())
+        self.has_choices = any(turn.view.actions for row in self.rows for turn in row.turns)
+        self.order: tuple[int, list[int]] = (-1, [])  # a pass's number, and its shuffle
+        room = runner.policy.room()
+        for number, row in enumerate(self.rows):
+            if _size(row) >= room:
+                self._episode(number, 0, checked=True)
 
     def collect(self, update: int) -> Batch:
         size = self.config.data.batch
-        return Batch([self._episode(place) for place in range(update * size, (update + 1) * size)], [])
+        places = range(update * size, (update + 1) * size)
+        return Batch([self._episode(self._row_at(place), place) for place in places])
 
-    def state(self) -> dict[str, Any]:
-        return {"digest": self.digest}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        if state["digest"] != self.digest:
+    def restore(self, state: Json) -> None:
+        """Check the digest of the rows, which runs without an identity.json keep in their checkpoints."""
+        if "digest" not in state or self.config.accept_changes:
+            return
+        turns = [turn for row in self.all_rows for turn in row.turns]
+        seen = [
+            (t.view.observation, t.view.goal, t.view.actions, t.view.info, t.action, t.reward) for t in turns
+        ]
+        if state["digest"] != derive_seed(seen):
             raise UsageError(
-                f"{self.config.data.path} has changed since this run began. Choose a new output."
+                f"{self.config.data.path} has changed since this run began. Choose another output, "
+                "or add accept_changes=true to go on regardless."
             )
 
-    def _episode(self, place: int) -> Episode:
-        count = len(self.transcripts)
+    def _row_at(self, place: int) -> int:
+        count = len(self.rows)
         lap, offset = divmod(place, count)
         if self.order[0] != lap:
-            self.order = (
-                lap,
-                random.Random(derive_seed(self.config.seed, "data", lap)).sample(range(count), count),
-            )
-        row = self.order[1][offset]
+            generator = random.Random(derive_seed(self.config.seed, "data", lap))
+            self.order = (lap, generator.sample(range(count), count))
+        return self.order[1][offset]
+
+    def _episode(self, number: int, place: int, checked: bool = False) -> Episode:
+        row, policy = self.rows[number], self.runner.policy
         steps: list[Step] = []
-        for turn in self.transcripts[row]:
-            decision = self.agent.demonstrate(History(tuple(steps), turn.view), turn.action, turn.finished)
-            steps.append(Step(turn.view, decision, turn.reward))
-        return Episode(tuple(steps), seed=row, group=place, stop="end")
+        with blame(row.name):
+            for turn in row.turns:
+                history = History(steps, turn.view)
+                decision = policy.record(history, turn.action, turn.finished)
+                if checked:
+                    policy.check_fits(history, decision)
+                steps.append(Step(turn.view, decision, turn.reward))
+        stop: Stop = "time_limit" if row.final_view else "end"
+        return Episode(tuple(steps), seed=number, group=place, stop=stop, final_view=row.final_view)
+
+
+class RewardedDataset(Dataset):
+    """A data set in which every row has its reward."""
+
+    needs_rewards = True
+
+
+def demonstrations(runner: RolloutRunner, config: Config) -> Source:
+    """The rows of `data.path` or, without it, the play of the environment's expert."""
+    if config.data.path:
+        return Dataset(runner, config)
+    return Segments(RolloutRunner(runner.policy, runner.envs, expert=True), config)
+
+
+def without_held_out(rows: Sequence[Transcript], problems: Sequence[Problem]) -> list[Transcript]:
+    """Leave out the rows that show, or as plain texts begin with, a prompt that evaluation reports on."""
+    held_out = {problem_key(problem.text) for problem in problems if problem.held_out}
+    lengths = set(map(len, held_out))
+
+    def is_held_out(row: Transcript) -> bool:
+        if any(problem_key(turn.view.observation) in held_out for turn in row.turns):
+            return True
+        text = "" if row.turns[0].view.observation else problem_key(row.turns[0].action)
+        # A prompt must end where a word of the text does.
+        return any(
+            text[:n] in held_out for n in lengths if n <= len(text) and not text[n - 1 : n + 1][1:].isalnum()
+        )
+
+    kept = [row for row in rows if not is_held_out(row)] if held_out else list(rows)
+    if not kept:
+        raise UsageError("every row of data.path has a prompt that the environment holds out for evaluation")
+    if len(kept) < len(rows):
+        logging.getLogger("sayso").warning(
+            "Rows of data.path left out, since evaluation uses their prompts: %d.", len(rows) - len(kept)
+        )
+    return kept
+
+
+def check_problems_fit(policy: Policy, problems: Sequence[Problem]) -> None:
+    """Refuse, by its row, a prompt of the environment that is too long for the policy."""
+    room = policy.room() if problems else 0
+    for problem in problems:
+        if len(problem.text.encode()) >= room:  # a token is at least a byte
+            with blame(problem.name):
+                policy.check_fits(History((), View(problem.text)))
+
+
+def _size(row: Transcript) -> int:
+    """At least as many as the row's tokens: its bytes, and a margin for each turn's format."""
+    views = [turn.view for turn in row.turns]
+    texts = [text for view in views for text in (view.observation, view.goal or "", *(view.actions or ()))]
+    texts += [turn.action for turn in row.turns] + [views[0].info.get("system_prompt", "")]
+    return sum(len(text.encode()) for text in texts) + 64 * len(views)

@@ -36,9 +36,6 @@ class Environments:
         """A digest of the environment's training data, or None where it gives none."""
         return self.group.broadcast(self.batch.fingerprint() if self.group.is_main else None)
 
-    def prompts_digest(self) -> str | None:
-        return self.fingerprint()
-
     def problems(self) -> list[Problem]:
         """The environment's fixed set of problems. The list is empty where it gives none."""
         return self.group.broadcast(self.batch.problems() if self.group.is_main else [])

@@ -1,13 +1,14 @@
-"""An agent playing many environments, a step at a time."""
+"""A policy playing many environments, a step at a time."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from sayso.envs.contract import Outcome, Reply, View
 from sayso.policies.base import Policy
 from sayso.rollouts.environments import Environments
+from sayso.rollouts.records import Json, decision_to_json, decisions_from_json
 from sayso.seeds import derive_seed
 from sayso.types import Decision, Episode, History, Step, Stop
 
@@ -18,108 +19,131 @@ class OpenEpisode:
 
     index: int  # of its environment
     seed: int
-    stream: int  # names the agent's draws; the members of a group differ in this alone
+    stream: int  # seeds the policy's draws; the members of a group differ in this alone
     view: View
     snapshot: Any
     steps: list[Step] = field(default_factory=list)
     stop: Stop = "open"
     success: bool | None = None
+    # `state` runs after every update, and so converts each step only once.
+    _decisions: list[Json] = field(default_factory=list)
+    _trace: list[int] = field(default_factory=list)
 
     @property
-    def situation(self) -> History:
-        return History(
-            tuple(self.steps), self.view, derive_seed(self.stream, self.seed, len(self.steps)), self.index
-        )
+    def history(self) -> History:
+        return History(self.steps, self.view, derive_seed(self.stream, self.seed, len(self.steps)))
 
     def episode(self, start: int = 0, final_value: float = 0.0) -> Episode:
+        """The record of the steps from `start` on."""
         steps = tuple(self.steps[start:])
         return Episode(steps, self.seed, self.seed, self.stop, self.success, final_value, self.view)
 
-    def state(self) -> dict[str, Any]:
-        return {
-            "index": self.index,
-            "seed": self.seed,
-            "stream": self.stream,
-            "decisions": [asdict(step.decision) for step in self.steps],
-            "trace": self.trace(),
-        }
+    def add(self, decision: Decision, outcome: Outcome, snapshot: Any, max_steps: int) -> None:
+        """Record a step, and move on to the view that it led to."""
+        metrics = {f"reward/{name}": value for name, value in outcome.rewards.items()}
+        metrics |= {f"env/{name}": value for name, value in outcome.metrics.items()}
+        step = Step(self.view, decision, outcome.reward, outcome.token_rewards or (), self.snapshot, metrics)
+        self.steps.append(step)
+        self.view, self.snapshot = outcome.view, snapshot
+        if outcome.success is not None:
+            self.success = outcome.success
+        if outcome.terminated:
+            self.stop = "end"
+        elif outcome.truncated or len(self.steps) >= max_steps:
+            self.stop = "time_limit"
 
-    def trace(self) -> list[int]:
-        """A digest of what each step showed and earned, for a replay to be checked against."""
-        views = [step.view for step in self.steps] + [self.view]
-        rewards = [0.0] + [step.reward for step in self.steps]
-        return [
-            derive_seed(view.observation, view.actions, view.goal, reward)
-            for view, reward in zip(views, rewards, strict=True)
-        ]
+    def state(self) -> Json:
+        """What `RolloutRunner.replay` needs to bring the episode back."""
+        for at in range(len(self._decisions), len(self.steps)):
+            previous = self.steps[at - 1].decision if at else None
+            self._decisions.append(decision_to_json(self.steps[at].decision, previous))
+        self._trace += map(self.digest, range(len(self._trace), len(self.steps) + 1))
+        start = {"index": self.index, "seed": self.seed, "stream": self.stream}
+        return start | {"decisions": list(self._decisions), "trace": list(self._trace)}
+
+    def digest(self, at: int) -> int:
+        """A digest of the view after `at` steps, and of the reward that came with it."""
+        view = self.steps[at].view if at < len(self.steps) else self.view
+        return derive_seed(
+            view.observation, view.actions, view.goal, self.steps[at - 1].reward if at else 0.0
+        )
 
 
 class RolloutRunner:
+    """Steps environments with a policy's actions or, if `expert`, with those of their own expert."""
+
     def __init__(
-        self, agent: Policy, envs: Environments, *, expert: bool = False, greedy: bool = False
+        self, policy: Policy, envs: Environments, *, expert: bool = False, greedy: bool = False
     ) -> None:
-        self.agent = agent
+        self.policy = policy
         self.envs = envs
-        self.expert = expert or agent.is_expert
+        self.expert = expert or policy.is_expert
         self.greedy = greedy
 
     def start(self, starts: dict[int, tuple[int, int]]) -> list[OpenEpisode]:
-        """Begin a game in each of these environments, from its seed and its stream."""
+        """Begin an episode in each of these environments, from its seed and its stream."""
         first = self.envs.reset({index: seed for index, (seed, _) in starts.items()})
         return [OpenEpisode(index, seed, stream, *first[index]) for index, (seed, stream) in starts.items()]
 
-    def decide(self, games: Sequence[OpenEpisode]) -> list[Decision]:
+    def act(self, episodes: Sequence[OpenEpisode]) -> list[Decision]:
+        """The next decision in each episode."""
         if not self.expert:
-            return self.agent.decide([game.situation for game in games], self.greedy)
-        actions = self.envs.expert(game.index for game in games)
-        return [self.agent.demonstrate(game.situation, actions[game.index]) for game in games]
+            return self.policy.act([each.history for each in episodes], self.greedy)
+        actions = self.envs.expert(each.index for each in episodes)
+        return [self.policy.record(each.history, actions[each.index]) for each in episodes]
 
-    def advance(self, games: Sequence[OpenEpisode], decisions: Sequence[Decision]) -> None:
-        moves = list(zip(games, decisions, strict=True))
-        results = self.envs.step({game.index: self._action(decision) for game, decision in moves})
-        for game, decision in moves:
-            self._record(game, decision, *results[game.index])
+    def step(self, episodes: Sequence[OpenEpisode], decisions: Sequence[Decision]) -> None:
+        """Carry out a decision in each episode."""
+        pairs = list(zip(episodes, decisions, strict=True))
+        results = self.envs.step({episode.index: self._action(decision) for episode, decision in pairs})
+        for episode, decision in pairs:
+            episode.add(decision, *results[episode.index], self.envs.settings.max_steps)
 
-    def finish(self, games: Sequence[OpenEpisode]) -> None:
-        while playing := [game for game in games if game.stop == "open"]:
-            self.advance(playing, self.decide(playing))
+    def play(self, starts: Iterable[tuple[int, int]], max_steps: int | None = None) -> Iterator[OpenEpisode]:
+        """Play an episode from each seed and stream, and yield it when it ends or has `max_steps` steps."""
+        waiting, playing = iter(starts), list[OpenEpisode]()
+        while True:
+            free = sorted(set(range(self.envs.count)) - {episode.index for episode in playing})
+            playing += self.start(dict(zip(free, waiting, strict=False)))
+            if not playing:
+                return
+            self.step(playing, self.act(playing))
+            over = [each.stop != "open" or len(each.steps) == max_steps for each in playing]
+            yield from (each for each, is_over in zip(playing, over, strict=True) if is_over)
+            playing = [each for each, is_over in zip(playing, over, strict=True) if not is_over]
 
-    def replay(self, states: Sequence[dict[str, Any]]) -> list[OpenEpisode]:
-        """Bring each environment back to where `Game.state` left it, or else start its episode afresh."""
-        games = self.start({state["index"]: (state["seed"], state["stream"]) for state in states})
-        stored = {state["index"]: state for state in states}
+    def with_bootstrap_values(self, parts: Sequence[tuple[OpenEpisode, int]]) -> list[Episode]:
+        """Each episode from the given step on. With a critic, one that has not ended gets a final value."""
+        wanted = self.policy.has_critic and not self.expert
+        cut = [episode.history for episode, _ in parts if wanted and episode.stop != "end"]
+        values = iter(self.policy.values(cut) if cut else ())
+        return [
+            each.episode(start, 0.0 if each.stop == "end" else next(values, 0.0)) for each, start in parts
+        ]
 
-        def on_track(game: OpenEpisode) -> bool:
-            return game.stop == "open" and game.trace() == stored[game.index]["trace"][: len(game.steps) + 1]
+    def replay(self, states: Sequence[Json]) -> list[OpenEpisode]:
+        """Bring each environment back to where `OpenEpisode.state` left it, or else restart its episode."""
+        episodes = self.start({state["index"]: (state["seed"], state["stream"]) for state in states})
+        traces = {state["index"]: state["trace"] for state in states}
+        decisions = {state["index"]: decisions_from_json(state["decisions"]) for state in states}
 
-        while behind := [
-            g for g in games if on_track(g) and len(g.steps) < len(stored[g.index]["decisions"])
-        ]:
-            self.advance(
-                behind, [Decision.from_json(stored[g.index]["decisions"][len(g.steps)]) for g in behind]
-            )
-        lost = {game.index: (game.seed, game.stream) for game in games if not on_track(game)}
+        def on_track(episode: OpenEpisode) -> bool:
+            at = len(episode.steps)
+            return episode.stop == "open" and episode.digest(at) == traces[episode.index][at]
+
+        behind = episodes
+        while behind := [e for e in behind if on_track(e) and len(e.steps) + 1 < len(traces[e.index])]:
+            self.step(behind, [next(decisions[episode.index]) for episode in behind])
+        lost = {each.index: (each.seed, each.stream) for each in episodes if not on_track(each)}
         if lost:
             logging.getLogger("sayso").warning(
                 "%d episodes start afresh: their seed and actions did not replay the same way", len(lost)
             )
-        fresh = {game.index: game for game in self.start(lost)}
-        return [fresh.get(game.index, game) for game in games]
+        fresh = {episode.index: episode for episode in self.start(lost)}
+        return [fresh.get(episode.index, episode) for episode in episodes]
 
     def _action(self, decision: Decision) -> str:
         if decision.choice is not None or not decision.options:
             return decision.action
-        pieces = self.agent.pieces(decision.tokens)
-        return Reply(decision.action, decision.tokens, pieces, decision.finished, self.agent.continues_text)
-
-    def _record(self, game: OpenEpisode, decision: Decision, outcome: Outcome, snapshot: Any) -> None:
-        game.steps.append(
-            Step(game.view, decision, outcome.reward, outcome.token_rewards or (), game.snapshot)
-        )
-        game.view, game.snapshot = outcome.view, snapshot
-        if outcome.success is not None:
-            game.success = outcome.success
-        if outcome.terminated:
-            game.stop = "end"
-        elif outcome.truncated or len(game.steps) >= self.envs.settings.max_steps:
-            game.stop = "time_limit"
+        pieces = self.policy.pieces(decision.tokens)
+        return Reply(decision.action, decision.tokens, pieces, decision.finished, self.policy.continues_text)

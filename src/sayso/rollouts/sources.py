@@ -1,120 +1,151 @@
-"""Where an update's episodes come from: fixed segments, or whole episodes in groups."""
+"""Where an update's episodes come from: fixed segments, whole episodes in groups, or a replay buffer."""
 
+import random
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
 
 from sayso.config.schema import Config
+from sayso.rollouts.records import Json
 from sayso.rollouts.runner import OpenEpisode, RolloutRunner
 from sayso.seeds import derive_seed, training_seed
-from sayso.types import Episode
-
-
-@dataclass(frozen=True)
-class Batch:
-    episodes: list[Episode]  # to learn from
-    ended: list[Episode]  # whole, to report
-
-    @property
-    def steps(self) -> int:
-        return sum(len(episode.steps) for episode in self.episodes)
+from sayso.types import Batch, Episode
 
 
 class Source(ABC):
+    """Collects the episodes of each update. Every worker makes the same calls, and gets the same batch."""
+
+    needs_whole_group = True  # of environments, which `env.count` is then raised to
     has_choices = True  # False where it is known to hold written actions alone
+
+    def __init__(self, runner: RolloutRunner, config: Config) -> None:
+        self.runner = runner
+        self.config = config
 
     @abstractmethod
     def collect(self, update: int) -> Batch:
         """The batch of the update with this number, counted from 0."""
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Json:
         """What a checkpoint must hold, as JSON."""
         return {}
 
-    def restore(self, state: dict[str, Any]) -> None:  # noqa: B027
+    def restore(self, state: Json) -> None:
         """Take back what `state` gave."""
 
 
 class Segments(Source):
     """Every environment takes `algorithm.steps` steps, and its episode goes on in the next update."""
 
-    def __init__(self, player: RolloutRunner, config: Config, *, bootstrap: bool) -> None:
-        self.player = player
-        self.config = config
-        self.bootstrap = bootstrap
-        self.games: dict[int, OpenEpisode] = {}
-        self.begun = [0] * player.envs.count
+    needs_whole_group = False
+
+    def __init__(self, runner: RolloutRunner, config: Config) -> None:
+        super().__init__(runner, config)
+        self.open: dict[int, OpenEpisode] = {}  # by environment
+        self.begun = [0] * runner.envs.count
 
     def collect(self, update: int) -> Batch:
-        starts = {index: len(game.steps) for index, game in self.games.items()}
+        starts = {index: len(episode.steps) for index, episode in self.open.items()}
         parts: list[tuple[OpenEpisode, int]] = []
         for _ in range(self.config.algorithm.steps):
-            self._fill()
-            games = [self.games[index] for index in sorted(self.games)]
-            self.player.advance(games, self.player.decide(games))
-            parts += [(self.games.pop(g.index), starts.pop(g.index, 0)) for g in games if g.stop != "open"]
-        ended = [game.episode() for game, _ in parts]
-        parts += [(game, starts.get(index, 0)) for index, game in sorted(self.games.items())]
-        return Batch(valued(self.player, parts, self.bootstrap), ended)
+            self._start_idle_environments()
+            playing = [self.open[index] for index in sorted(self.open)]
+            self.runner.step(playing, self.runner.act(playing))
+            parts += [(self.open.pop(e.index), starts.pop(e.index, 0)) for e in playing if e.stop != "open"]
+        ended = [episode.episode() for episode, _ in parts]
+        parts += [(episode, starts.get(index, 0)) for index, episode in sorted(self.open.items())]
+        played = self.runner.with_bootstrap_values(parts)
+        return Batch(played, played, ended)
 
-    def state(self) -> dict[str, Any]:
-        return {"begun": list(self.begun), "games": [game.state() for _, game in sorted(self.games.items())]}
+    def state(self) -> Json:
+        return {"begun": list(self.begun), "games": [self.open[index].state() for index in sorted(self.open)]}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: Json) -> None:
         self.begun = state["begun"]
-        self.games = {game.index: game for game in self.player.replay(state["games"])}
+        self.open = {episode.index: episode for episode in self.runner.replay(state["games"])}
 
-    def _fill(self) -> None:
+    def _start_idle_environments(self) -> None:
         count, seed = len(self.begun), self.config.seed
         # Demonstrations and the play that follows them see different levels.
-        levels = derive_seed(seed, "expert") if self.player.expert else seed
+        levels = derive_seed(seed, "expert") if self.runner.expert else seed
         starts = {}
-        for index in set(range(count)) - self.games.keys():
+        for index in sorted(set(range(count)) - self.open.keys()):
             starts[index] = (training_seed(levels, self.begun[index] * count + index), derive_seed(seed))
             self.begun[index] += 1
         if starts:
-            self.games |= {game.index: game for game in self.player.start(dict(sorted(starts.items())))}
+            self.open |= {episode.index: episode for episode in self.runner.start(starts)}
 
 
 class Groups(Source):
-    """`algorithm.group_size` whole episodes from each seed, in rounds until there are a segment's steps."""
+    """Plays `algorithm.group_size` whole episodes from each seed, in rounds that use every environment."""
 
-    def __init__(self, player: RolloutRunner, config: Config, *, bootstrap: bool) -> None:
-        self.player = player
-        self.config = config
-        self.bootstrap = bootstrap
-        self.begun = 0
+    def __init__(self, runner: RolloutRunner, config: Config) -> None:
+        super().__init__(runner, config)
+        self.size = config.algorithm.group_size
+        self.count = runner.envs.count // self.size * self.size  # episodes in a round
+        self.begun = 0  # groups so far
 
     def collect(self, update: int) -> Batch:
-        size = self.config.algorithm.group_size
-        count = self.player.envs.count // size * size
-        games: list[OpenEpisode] = []
-        while sum(len(game.steps) for game in games) < count * self.config.algorithm.steps:
-            games += self._round(count, size)
-        episodes = valued(self.player, [(game, 0) for game in games], self.bootstrap)
-        return Batch(episodes, episodes)
+        played: list[Episode] = []
+        while not self.is_enough(played):
+            played += self.play_round()
+        return Batch(played, played, played)
 
-    def state(self) -> dict[str, Any]:
+    def is_enough(self, episodes: list[Episode]) -> bool:
+        """Whether the episodes have `algorithm.steps` steps for each environment."""
+        return sum(len(episode.steps) for episode in episodes) >= self.count * self.config.algorithm.steps
+
+    def play_round(self) -> list[Episode]:
+        """Play as many new groups as the environments hold."""
+        seed, size = self.config.seed, self.size
+        starts = [
+            (training_seed(seed, self.begun + index // size), derive_seed(seed, index % size))
+            for index in range(self.count)
+        ]
+        self.begun += self.count // size
+        played = sorted(self.runner.play(starts), key=lambda episode: episode.index)
+        return self.runner.with_bootstrap_values([(episode, 0) for episode in played])
+
+    def state(self) -> Json:
         return {"begun": self.begun}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: Json) -> None:
         self.begun = state["begun"]
 
-    def _round(self, count: int, size: int) -> list[OpenEpisode]:
-        seed = self.config.seed
-        games = self.player.start(
-            {
-                index: (training_seed(seed, self.begun + index // size), derive_seed(seed, index % size))
-                for index in range(count)
-            }
-        )
-        self.begun += count // size
-        self.player.finish(games)
-        return games
 
+class Replay(Segments):
+    """Plays segments, keeps steps of the episodes that ended, and draws each update's from those."""
 
-def valued(player: RolloutRunner, parts: list[tuple[OpenEpisode, int]], bootstrap: bool) -> list[Episode]:
-    """Each game from the given step on. One that was cut gets the value of its own final state."""
-    cut = [game.situation for game, _ in parts if bootstrap and game.stop != "end"]
-    values = iter(player.agent.values(cut) if cut else ())
-    return [game.episode(start, 0.0 if game.stop == "end" else next(values, 0.0)) for game, start in parts]
+    def __init__(self, runner: RolloutRunner, config: Config) -> None:
+        super().__init__(runner, config)
+        self.memories: deque[Json] = deque(maxlen=config.algorithm.replay.size)
+
+    @abstractmethod
+    def remember(self, episode: Episode) -> Iterator[Json]:
+        """The steps of a whole episode that are worth keeping."""
+
+    @abstractmethod
+    def recall(self, memory: Json) -> Episode:
+        """A kept step, as an episode of its own."""
+
+    def weights(self) -> list[float] | None:
+        """How often each memory is drawn. None draws them all alike."""
+        return None
+
+    def collect(self, update: int) -> Batch:
+        batch = super().collect(update)
+        for episode in batch.ended:
+            self.memories.extend(self.remember(episode))
+        count = min(self.config.algorithm.replay.draws, len(self.memories))
+        generator = random.Random(derive_seed(self.config.seed, "replay", update))
+        drawn = generator.choices(self.memories, self.weights(), k=count) if count else []
+        episodes = [replace(self.recall(memory), group=place) for place, memory in enumerate(drawn)]
+        return replace(batch, episodes=episodes)
+
+    def state(self) -> Json:
+        return super().state() | {"memories": list(self.memories)}
+
+    def restore(self, state: Json) -> None:
+        super().restore(state)
+        self.memories.extend(state["memories"])

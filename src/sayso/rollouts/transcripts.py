@@ -1,33 +1,41 @@
 """Data to learn from: texts, prompts with completions, dialogues, or a run's episodes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from sayso.config.schema import DataConfig
 from sayso.envs.contract import View
 from sayso.envs.tables import read_rows
-from sayso.errors import UsageError
+from sayso.errors import UsageError, one_of
 
 COLUMNS = ("text", "completion", "messages", "steps")
 
 
 @dataclass(frozen=True)
 class Turn:
+    """One step of a row: what was seen, what was done, and what it earned."""
+
     view: View
     action: str
     reward: float = 0.0
     finished: bool = True
 
 
-Transcript = tuple[Turn, ...]
+@dataclass(frozen=True)
+class Transcript:
+    """One row of data."""
+
+    name: str  # for messages
+    turns: tuple[Turn, ...]
+    final_view: View | None = None  # only where a time limit cut the episode
 
 
 def read_transcripts(
     settings: DataConfig, *, needs_rewards: bool, adjoining: bool = False
 ) -> list[Transcript]:
-    """`adjoining` says that a completion follows its prompt with nothing between them."""
+    """Read `data.path`. `adjoining` says that a completion directly follows its prompt's text."""
     path = Path(str(settings.path))
     if (path / "episodes.jsonl").is_file():
         path /= "episodes.jsonl"
@@ -35,21 +43,22 @@ def read_transcripts(
     gap = " " if adjoining and path.suffix.lower() in (".csv", ".tsv") else ""
     transcripts = []
     for number, row in enumerate(read_rows(str(path), COLUMNS), 1):
+        name, row = f"{path}, row {number}", {str(key).strip().casefold(): cell for key, cell in row.items()}
         try:
-            transcripts.append(_transcript(row, needs_rewards or settings.min_return is not None, gap))
+            turns = _turns(row, needs_rewards or settings.min_return is not None, gap)
+            transcripts.append(Transcript(name, turns, _final_view(row, turns[-1].view)))
         except KeyError as error:
-            raise UsageError(f"{path}, row {number}: {error} is missing") from error
+            raise UsageError(f"{name}: {error} is missing") from error
         except (TypeError, ValueError) as error:
-            raise UsageError(f"{path}, row {number}: {error}") from error
+            raise UsageError(f"{name}: {error}") from error
     least = -math.inf if settings.min_return is None else settings.min_return
-    kept = [turns for turns in transcripts if math.fsum(turn.reward for turn in turns) >= least]
+    kept = [each for each in transcripts if math.fsum(turn.reward for turn in each.turns) >= least]
     if not kept:
         raise UsageError(f"no row of {path} has a return of data.min_return={least} or more")
     return kept
 
 
-def _transcript(row: dict[str, Any], needs_reward: bool, gap: str) -> Transcript:
-    row = {str(name).strip().casefold(): value for name, value in row.items()}
+def _turns(row: dict[str, Any], needs_reward: bool, gap: str) -> tuple[Turn, ...]:
     if isinstance(row.get("steps"), list) and row["steps"]:
         return tuple(_played(step, row.get("goal")) for step in row["steps"])
     reward = _number(row["reward"]) if needs_reward else 0.0
@@ -65,6 +74,14 @@ def _transcript(row: dict[str, Any], needs_reward: bool, gap: str) -> Transcript
     return (Turn(_view(""), text, reward),)
 
 
+def _final_view(row: dict[str, Any], last: View) -> View | None:
+    """The view after an episode that did not end. Where the row lacks it, the last one stands in."""
+    stop = row.get("stop") if row.get("steps") else None
+    if one_of("stop", stop or "end", ("end", "time_limit", "open")) == "end":
+        return None
+    return replace(last, observation=_text(row.get("final_observation", last.observation)))
+
+
 def _played(step: dict[str, Any], goal: str | None) -> Turn:
     action, candidates = _text(step["action"]), step.get("candidates")
     if candidates is not None and action not in candidates:
@@ -73,7 +90,7 @@ def _played(step: dict[str, Any], goal: str | None) -> Turn:
     return Turn(view, action, _number(step["reward"]), step.get("finished", True))
 
 
-def _dialogue(messages: Any, reward: float) -> Transcript:
+def _dialogue(messages: Any, reward: float) -> tuple[Turn, ...]:
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise TypeError("messages must be a list of objects with a role and a content")
     info, heard, said = {}, [], []

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from sayso.config.loading import Override
 from sayso.config.schema import Config
 from sayso.errors import UsageError
@@ -38,6 +40,13 @@ class ModelSource:
         if self.checkpoint is not None and not self.checkpoint.folder.exists():
             self.checkpoint = RunFolder(self.checkpoint.folder.parents[1]).checkpoint(self.which)
         return self.checkpoint and waive_accepted(self.checkpoint, self.config)
+
+    def tensor_names(self) -> list[str]:
+        """The names of the checkpoint's weights."""
+        if (checkpoint := self.current_checkpoint()) is None:
+            return []
+        with safe_open(checkpoint.folder / WEIGHTS, "numpy") as weights:
+            return list(weights.keys())
 
 
 def find_source(

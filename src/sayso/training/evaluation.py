@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from statistics import NormalDist, fmean
 from typing import Any, TypeVar
 
 from sayso.envs.contract import plain
-from sayso.rollouts.runner import OpenEpisode, RolloutRunner
+from sayso.rollouts.runner import RolloutRunner
 from sayso.seeds import derive_seed
 from sayso.types import Episode
 
@@ -17,25 +17,12 @@ Z = NormalDist().inv_cdf(0.975)
 FEW_OPENINGS = 4
 
 
-def play(player: RolloutRunner, first_seed: int, episodes: int, run_seed: int) -> list[Episode]:
+def play(runner: RolloutRunner, first_seed: int, episodes: int, run_seed: int) -> list[Episode]:
     """One episode on each of `episodes` consecutive seeds, played to its end however long that takes."""
-    seeds = iter(range(first_seed, first_seed + episodes))
     stream = derive_seed(run_seed, "evaluation")
-    with player.agent.frozen():
-        games = sorted(_finished(player, seeds, stream), key=lambda game: game.seed)
-        return [game.episode() for game in games]
-
-
-def _finished(player: RolloutRunner, seeds: Iterator[int], stream: int) -> Iterator[OpenEpisode]:
-    playing: list[OpenEpisode] = []
-    while True:
-        free = sorted(set(range(player.envs.count)) - {game.index for game in playing})
-        playing += player.start({index: (seed, stream) for index, seed in zip(free, seeds, strict=False)})
-        if not playing:
-            return
-        player.advance(playing, player.decide(playing))
-        yield from (game for game in playing if game.stop != "open")
-        playing = [game for game in playing if game.stop == "open"]
+    with runner.policy.frozen():
+        played = runner.play((seed, stream) for seed in range(first_seed, first_seed + episodes))
+        return sorted((each.episode() for each in played), key=lambda episode: episode.seed)
 
 
 def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -44,7 +31,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     The episodes come in the order of their seeds. Repeats of a problem do not count as new samples.
     """
     problems = _problems(episodes)
-    has_success = all(episode.success is not None or episode.total_reward in (0, 1) for episode in episodes)
+    has_success = all(episode.has_success for episode in episodes)
     summary = _summary(episodes, problems) | {"has_success": has_success, "held_out": None}
     infos = [episode.steps[0].view.info for episode in episodes]
     if all(isinstance(info.get("held_out"), bool) for info in infos):
@@ -60,10 +47,10 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     return summary
 
 
-def kl_summary(player: RolloutRunner, episodes: Sequence[Episode]) -> dict[str, Any]:
+def kl_summary(runner: RolloutRunner, episodes: Sequence[Episode]) -> dict[str, Any]:
     """The KL from the reference, in nats an action. It is empty where the agent has no reference."""
     steps = [step for episode in episodes for step in episode.steps]
-    decisions = [step.decision for step in player.agent.annotate(steps)]
+    decisions = [step.decision for step in runner.policy.annotate(steps)]
     if not decisions[0].reference:
         return {}
     gaps = [decision.kl for decision in decisions]

@@ -1,14 +1,17 @@
-"""AdamW with its schedule, and its moments by parameter name."""
+"""The trainer's AdamW, with a rate for the model and one for new heads."""
 
 import torch
 from torch import Tensor, nn
 
 from sayso.config.schema import OptimizerConfig
-from sayso.distributed.tensors import copy_into
+from sayso.distributed.tensors import load_optimizer_state, optimizer_state
 from sayso.errors import UsageError
+from sayso.model.gradients import make_optimizer
 
 
 class ScheduledOptimizer:
+    """Sets the learning rates of each update, and saves Adam's state by parameter name."""
+
     def __init__(self, parameters: dict[str, nn.Parameter], settings: OptimizerConfig) -> None:
         self.settings = settings
         self.parameters = {name: weight for name, weight in parameters.items() if weight.requires_grad}
@@ -16,12 +19,12 @@ class ScheduledOptimizer:
             raise UsageError("no weight is left to train. See model.train_blocks and policy.kind.")
         heads = [weight for name, weight in self.parameters.items() if name.startswith("heads.")]
         body = [weight for name, weight in self.parameters.items() if not name.startswith("heads.")]
-        self.torch = torch.optim.AdamW(
+        self.adam = make_optimizer(
             [{"params": body}, {"params": heads}],
-            betas=(settings.betas[0], settings.betas[1]),
+            torch.optim.AdamW,
+            betas=tuple(settings.betas),
             eps=settings.eps,
             weight_decay=settings.weight_decay,
-            fused=True,
         )
 
     def schedule(self, update: int) -> float:
@@ -30,23 +33,12 @@ class ScheduledOptimizer:
         factor = min((update + 1) / (settings.warmup + 1), 1.0)
         if settings.decay is not None:
             factor *= max(1 - max(update - settings.warmup, 0) / settings.decay, settings.floor)
-        for group, rate in zip(self.torch.param_groups, (settings.lr, settings.head_lr), strict=True):
+        for group, rate in zip(self.adam.param_groups, (settings.lr, settings.head_lr), strict=True):
             group["lr"] = rate * factor
         return settings.lr * factor
 
-    def moments(self) -> dict[str, Tensor]:
-        return {
-            f"{name}/{kind}": moment
-            for name, weight in self.parameters.items()
-            for kind, moment in sorted(self.torch.state.get(weight, {}).items())
-        }
+    def state_dict(self) -> dict[str, Tensor]:
+        return optimizer_state(self.adam, self.parameters)
 
-    def restore(self, moments: dict[str, Tensor]) -> None:
-        for name, weight in self.parameters.items():
-            if f"{name}/step" not in moments:
-                continue  # it has had no gradient yet
-            state = {"step": moments[f"{name}/step"].to(weight.device, copy=True)}
-            for kind in ("exp_avg", "exp_avg_sq"):
-                state[kind] = torch.zeros_like(weight)
-                copy_into(state[kind], moments[f"{name}/{kind}"])
-            self.torch.state[weight] = state
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        load_optimizer_state(self.adam, self.parameters, state)

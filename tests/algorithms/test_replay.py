@@ -1,24 +1,22 @@
 from collections import Counter
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import sayso
-from sayso.algorithms.base import BUILT_IN, Moves
-from sayso.algorithms.self_imitation import Successes, wasted, without_loops
-from sayso.baselines.simple import RandomAgent
+from sayso.algorithms.drrn import drrn
+from sayso.algorithms.self_imitation import Successes, imitate_or_avoid_loss, wasted, without_loops
 from sayso.config.loading import load_config
 from sayso.distributed.group import Group
 from sayso.envs.contract import View
+from sayso.policies.baselines import RandomPolicy
 from sayso.rollouts.environments import Environments
 from sayso.rollouts.runner import RolloutRunner
-from sayso.training.build import build_agent, build_stages
-from sayso.training.optimizer import ScheduledOptimizer
+from sayso.training.build import build_policy, build_stages
 from sayso.types import Decision, Step
-
-pytestmark = pytest.mark.usefixtures("no_report")
 
 
 class Chain:
@@ -67,9 +65,10 @@ def test_a_choice_that_changes_and_earns_nothing_is_wasted():
 
 
 def test_wasted_choices_are_avoided_and_the_others_imitated():
-    logprobs, unused = torch.tensor([0.8, 0.8, 1.0]).log(), torch.zeros(3)
-    moves = Moves(logprobs, unused, unused, unused, torch.tensor([1.0, -1.0, -1.0]), unused)
-    losses = BUILT_IN["self_imitation"].loss(moves, None)
+    moves = SimpleNamespace(
+        logprobs=torch.tensor([0.8, 0.8, 1.0]).log(), advantages=torch.tensor([1.0, -1.0, -1.0])
+    )
+    losses = imitate_or_avoid_loss(moves, None)
     assert losses.neg().exp().tolist() == pytest.approx([0.8, 0.2, 0.0], abs=1e-5)
     assert losses.isfinite().all()
 
@@ -77,7 +76,7 @@ def test_wasted_choices_are_avoided_and_the_others_imitated():
 def drawn(updates=1, **settings):
     config, opened = chain(**settings)
     with opened as envs:
-        source = Successes(RolloutRunner(RandomAgent(), envs), config)
+        source = Successes(RolloutRunner(RandomPolicy(), envs), config)
         return source, [source.collect(update) for update in range(updates)][-1]
 
 
@@ -101,9 +100,11 @@ def test_late_steps_are_drawn_more_often():
 )
 def test_drrn_regresses_on_the_one_step_target(cut, time_limit, bootstraps):
     config, opened = chain(kwargs={"cut": cut}, time_limit=time_limit)
-    agent = build_agent(config, Group.alone(), reference=False)
+    agent = build_policy(config, drrn(), Group.alone(), reference=False)
     with opened as envs:
-        (stage,) = build_stages(config, agent, envs, ScheduledOptimizer(agent.parameters(), config.optimizer))
+        (stage,) = build_stages(
+            config, drrn(), RolloutRunner(agent, envs), torch.optim.Adam(agent.network.parameters())
+        )
         (episode, _) = stage.source.collect(0).ended
     transitions = [stage.source.recall(memory) for memory in stage.source.remember(episode)]
 

@@ -6,9 +6,10 @@ import torch
 from safetensors.torch import load_file
 
 import sayso
+from sayso.algorithms.ppo import ppo
 from sayso.config.loading import load_config
 from sayso.distributed.group import Group
-from sayso.training.build import build_agent
+from sayso.training.build import build_policy
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -96,7 +97,7 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, recipe):
 
 def test_only_the_embeddings_are_pretrained(t5_folder):
     config = load_config("quickstart", [{"model.name": t5_folder, "model.pretrained": "embeddings"}])
-    model = build_agent(config, Group.alone(), reference=False).lm.model
+    model = build_policy(config, ppo(), Group.alone(), reference=False).lm.model
     saved = load_file(f"{t5_folder}/model.safetensors")
     for stack in (model.encoder, model.decoder):
         assert torch.equal(stack.embed_tokens.weight, saved["shared.weight"])
@@ -109,7 +110,9 @@ def test_a_head_that_was_saved_apart_from_the_embeddings_starts_at_random(tmp_pa
     saved = tiny.t5(tok)
     saved.lm_head.weight = torch.nn.Parameter(torch.randn_like(saved.lm_head.weight))  # as in flan-t5
     settings = {"model.name": tiny.save(tmp_path, saved, tok), "model.pretrained": "embeddings"}
-    model = build_agent(load_config("quickstart", [settings]), Group.alone(), reference=False).lm.model
+    model = build_policy(
+        load_config("quickstart", [settings]), ppo(), Group.alone(), reference=False
+    ).lm.model
     assert torch.equal(model.shared.weight, saved.shared.weight)
     assert model.lm_head.weight.abs().max() <= 32**-0.5
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from sayso.baselines import MEMORY, DrrnNetwork, SymbolicNetwork
-from sayso.baselines.words import word_ids
+from sayso.algorithms.drrn import DrrnNetwork
+from sayso.policies.small import word_ids
+from sayso.policies.symbolic import MEMORY, SymbolicNetwork
 
 BABYAI = (
     "you see a the carry wall door key ball box red green blue purple yellow grey open closed locked step "
