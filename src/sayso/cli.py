@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -52,7 +53,7 @@ def _recipes_help() -> str:
     lines = []
     for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml")):
         comment = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
-        lines.append(f"  {path.stem:<12}{comment.partition('. ')[0].rstrip('.')}")
+        lines.append(f"  {path.stem:<12}{re.split('[.] [A-Z]|[.]$', comment)[0]}")
     example = "  sayso train quickstart updates=10 optimizer.lr=5e-5 output=runs/first"
     return "\n".join(["\b\nRecipes:", *lines, "\n\b\nExample:", example])  # \b keeps a paragraph's lines
 
