@@ -1,6 +1,7 @@
 """Scoring, updating and sampling beside plain transformers, in float32 on a CPU.
 
-    python benchmarks/speed.py [score] [update] [history] [sample] [scaling] [precision] [--rounds N]
+    python benchmarks/speed.py [score] [update] [history] [sample] [scaling] [precision] [shortcuts]
+        [--rounds N]
 
 Both sides are warm and take turns, each call gets new prompts, and no stored result answers.
 """
@@ -14,6 +15,7 @@ import statistics
 import time
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -282,8 +284,30 @@ def precision(rounds):
     return "\n".join(notes)
 
 
+def shortcuts(rounds):
+    """In these rows, the first side runs with one shortcut switched off."""
+    lm = policy(GPT2)
+    runner = lm.network.runner
+    linear = [pair for pair in runner._kernels if hasattr(pair[0], "weight")]
+    switches = {
+        "oneDNN's products": mock.patch.object(kernels, "prefers_onednn", lambda: False),
+        "the fused GELU": mock.patch.object(runner, "_kernels", linear),
+        "pruning the last block": mock.patch.object(lm.network.layout, "last_layers", []),
+    }
+
+    def ours(number):
+        lm.score(prompts(number, 4), ACTIONS)
+
+    for number in range(rounds + 1):
+        ours(number)  # oneDNN compiles a kernel for each new shape
+    for label, switch in switches.items():
+        compare(f"Score without {label}", switch(lambda number, *_: ours(number)), ours, rounds)
+
+
 def main():
-    suites = {suite.__name__: suite for suite in (score, update, history, sample, scaling, precision)}
+    suites = {
+        suite.__name__: suite for suite in (score, update, history, sample, scaling, precision, shortcuts)
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
