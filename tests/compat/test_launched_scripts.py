@@ -18,6 +18,7 @@ from sayso.compat import trlx
 from sayso.compat.launch.script import launch_script
 from sayso.compat.trlx.data.default_configs import default_ppo_config
 
+pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 ZERO3 = {
     "distributed_type": "DEEPSPEED",

@@ -16,6 +16,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layout"), [(family, layout) for layout, names in LAYOUTS.items() for family in names.split()]
 )

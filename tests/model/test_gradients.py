@@ -100,6 +100,7 @@ def saved_bytes(call):
 
 
 @pytest.mark.parametrize("lora", [None, {"dropout": 0.5}])
+@pytest.mark.slow
 def test_checkpointing_saves_memory_and_changes_no_result(build, lora):
     plain, asked, preset = build(lora=lora), build(lora=lora, gradient_checkpointing=True), build(lora=lora)
     preset.model.gradient_checkpointing_enable()
@@ -116,6 +117,7 @@ def test_checkpointing_saves_memory_and_changes_no_result(build, lora):
         oracle.assert_same_gradient(oracle.stored_gradient(lm.parameters()), expected)
 
 
+@pytest.mark.slow
 def test_live_tensors_stay_flat_over_many_steps(gpt2):
     gpt2.add_head("value", ValueHead(32))
     optimizer, kept = gpt2.optimizer(lr=1e-3), []
@@ -148,6 +150,7 @@ for step in range(200):
 """
 
 
+@pytest.mark.slow
 def test_resident_memory_stays_flat_although_every_pass_has_a_new_length():
     command = [sys.executable, "-c", RESIDENT_MEMORY]
     warm, last = map(int, subprocess.check_output(command, cwd=Path(oracle.__file__).parent).split())

@@ -63,6 +63,7 @@ def test_a_dialogue_keeps_the_keys_of_its_own_replies(gpt2, fed):
     ),
     cache_mb=st.sampled_from([0.001, 0.01, 1]),
 )
+@pytest.mark.slow
 def test_any_calls_under_any_budget_are_exact(lm, calls, cache_mb):
     with torch.no_grad(), patched([(lm, "cache_mb", cache_mb)]), lm.frozen():
         for contexts in calls:

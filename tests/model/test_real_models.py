@@ -4,6 +4,7 @@ import torch
 
 from sayso.model import load
 
+pytestmark = pytest.mark.slow
 PROMPTS = ["Goal: go to the red ball\nYou see a wall\nAction: ", "Goal: go to the red ball\nAction: "]
 
 
@@ -27,7 +28,6 @@ def test_scores_and_gradients_are_exact(name, layout):
 
 
 @torch.no_grad()
-@pytest.mark.slow
 def test_a_chat_model_answers_and_ends_its_turn():
     lm = load("HuggingFaceTB/SmolLM2-135M-Instruct", precision="float32", device="cpu")
     question = [{"role": "user", "content": "What is the capital of France?"}]

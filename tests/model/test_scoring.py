@@ -28,6 +28,7 @@ def close(actual, expected):
 
 
 @given(batch=batches, budget=st.sampled_from([1, 9, 500]))
+@pytest.mark.slow
 def test_any_batch_in_any_packing_gives_the_oracles_scores_and_gradient(lm, batch, budget):
     with patched([(lm, "token_budget", budget)]):
         oracle.assert_exact(lm, *zip(*batch, strict=True))

@@ -126,6 +126,7 @@ def test_targets_follow_within_an_epoch(configure, steps, synced):
 
 
 @pytest.mark.parametrize("kind", ["causal", "seq2seq"])
+@pytest.mark.slow
 def test_guidance_prefers_the_rewarded_output_in_a_sweep(configure, logged, kind):
     settings = {
         "method__alpha": 0.5,

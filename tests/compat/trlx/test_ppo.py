@@ -37,6 +37,7 @@ def plain_logprobs(model, rollout):
 
 
 @pytest.mark.parametrize("kind", ["causal", "seq2seq"])
+@pytest.mark.slow
 def test_ppo_learns(configure, logged, kind):
     changes = {
         "train__batch_size": 32,
@@ -211,6 +212,7 @@ def test_trlxs_keys_reach_tensorboard(run, tmp_path):
     assert set(found) == {prefix + name for prefix, names in groups.items() for name in names.split()}
 
 
+@pytest.mark.slow
 def test_each_loss_setting_and_the_seed_change_the_result(run):
     def weights(**changes):
         return parameters_to_vector(run(**changes)[0].model.parameters())
