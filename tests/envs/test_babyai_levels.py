@@ -79,6 +79,7 @@ def test_levels_have_their_missions_and_sizes(name, kwargs, forms, count, width,
     assert met == set(forms)
 
 
+@pytest.mark.slow
 def test_training_missions_name_no_held_out_pair_and_share_the_tasks_evenly():
     env = make(MIXED)
     infos = [env.reset(seed=seed)[1] for seed in range(1000)]
@@ -89,6 +90,7 @@ def test_training_missions_name_no_held_out_pair_and_share_the_tasks_evenly():
     assert all(160 < shares[task] < 240 for task in ("goto", "pickup", "putnext", "sequence", "unlock"))
 
 
+@pytest.mark.slow
 def test_test_missions_name_only_held_out_pairs_though_most_layouts_are_rejected():
     env = make("BabyAI-MixedTestLocal-v0")
     infos = [env.reset(seed=seed)[1] for seed in range(100)]
@@ -140,6 +142,7 @@ def test_the_bot_says_when_it_lacks_an_action():
         play(env, 0, lambda _: env.expert_action())
 
 
+@pytest.mark.slow
 def test_random_play_succeeds_as_often_as_on_the_original():
     env, choose = make("BabyAI-GoToLocal-v0"), random.Random(0).choice
     successes = sum(play(env, seed, choose)[2] for seed in range(200))
