@@ -6,6 +6,7 @@ The workers start once, and run every case.
 import copy
 from collections import ChainMap
 from functools import partial
+from unittest import mock
 
 import families
 import oracle
@@ -19,6 +20,7 @@ from sayso.distributed.group import join
 from sayso.distributed.launch import run_workers
 from sayso.distributed.parallel import load_parallel, parallelize
 from sayso.distributed.tensors import copy_into, full_tensor, local_part
+from sayso.model import scoring
 
 pytestmark = pytest.mark.slow
 WORKERS = 3
@@ -134,6 +136,7 @@ def expert_gradients(group):
     return tuple(found)
 
 
+@mock.patch.object(scoring, "CHUNK_LOGITS", 1000)  # so that backward passes compute logits again
 def run_details(group):
     """Ways of calling in which sharded workers' passes could fall out of step."""
     found, twin = {}, sayso.load(model_of("llama"), precision="float32")

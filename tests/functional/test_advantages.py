@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from sayso.errors import UsageError
 from sayso.functional import discounted_returns, gae, group_normalised, leave_one_out, whiten
-from sayso.functional.rewards import on_last_token, scale_scores
+from sayso.functional.advantages import on_last_token, scale_scores
 from sayso.functional.statistics import Moments, masked_mean, masked_variance
 
 ESTIMATORS = {

@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from sayso import functional
+from sayso.functional.advantages import on_last_token, scale_scores
 from sayso.functional.losses import policy_is_clipped, value_is_clipped
-from sayso.functional.rewards import on_last_token, scale_scores
 from sayso.functional.statistics import Moments, masked_mean, masked_variance
 
 

@@ -100,9 +100,10 @@ def _load_once(
             pack((meta_copy(lm.model), lm.tokenizer, plan, lm.hidden_size, lm.token_budget, lm.cache_mb))
         )
         return lm, target
-    blank, tokenizer, plan, *sizes = pickle.loads(group.broadcast(b""))
+    blank, tokenizer, plan, hidden_size, budget, cache_mb = pickle.loads(group.broadcast(b""))
     network = Network(blank, *plan)
     token_rules = TokenRules(
         network.model_parts, tokenizer, options.get("special_tokens", True), options.get("truncate")
     )
-    return LanguageModel(network, token_rules, *sizes, heads_only=options.get("train_blocks") == 0), target
+    heads_only = options.get("train_blocks") == 0
+    return LanguageModel(network, token_rules, hidden_size, budget, cache_mb, heads_only=heads_only), target

@@ -4,10 +4,18 @@ Losses are elementwise, so that a caller can return sums and counts and get the 
 """
 
 from sayso.functional.advantages import discounted_returns, gae, group_normalised, leave_one_out, whiten
-from sayso.functional.choices import choice_kl, choice_logprobs, entropy, token_entropy
-from sayso.functional.ilql import guided_logits, ilql_losses, ilql_terms
-from sayso.functional.kl import adapt_kl_weight, kl_estimate
-from sayso.functional.losses import clipped_policy_loss, clipped_value_loss, outside_clip_range
+from sayso.functional.ilql import guided_logits, ilql_losses
+from sayso.functional.losses import (
+    adapt_kl_weight,
+    choice_kl,
+    choice_logprobs,
+    clipped_policy_loss,
+    clipped_value_loss,
+    entropy,
+    kl_estimate,
+    outside_clip_range,
+    token_entropy,
+)
 
 __all__ = [
     "adapt_kl_weight",
@@ -21,7 +29,6 @@ __all__ = [
     "group_normalised",
     "guided_logits",
     "ilql_losses",
-    "ilql_terms",
     "kl_estimate",
     "leave_one_out",
     "outside_clip_range",

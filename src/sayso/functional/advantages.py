@@ -1,4 +1,4 @@
-"""Advantage estimators. T counts steps or tokens, and N counts episodes."""
+"""Rewards and advantage estimators. T counts steps or tokens, N counts episodes and B replies."""
 
 import torch
 from torch import Tensor
@@ -93,3 +93,19 @@ def leave_one_out(returns: Tensor, groups: Tensor) -> Tensor:
     """RLOO's advantage: the return minus the mean of its group's others. Shapes as `group_normalised`."""
     centred, _, sizes = _centred(returns, groups)
     return centred * sizes / (sizes - 1).clamp(min=1)
+
+
+def on_last_token(scores: Tensor, mask: Tensor) -> Tensor:
+    """Put each of `scores` [B] on its row's last position where `mask` [B, T] is set, and 0 elsewhere."""
+    kept = mask.bool()
+    last = kept & (kept.cumsum(-1) == kept.sum(-1, keepdim=True))
+    return finite_rewards(scores)[:, None].where(last, 0)
+
+
+def scale_scores(scores: Tensor, seen: Moments, centre: bool = False) -> Tensor:
+    """Divide by the deviation of the scores `seen`, after subtracting their mean if `centre`."""
+    scores = finite_rewards(scores)
+    if centre:
+        scores = scores - seen.mean
+    # Scores that were all equal give no scale, and dividing by epsilon would blow them up ten million times.
+    return scores / (seen.deviation + torch.finfo(torch.float32).eps) if seen.deviation else scores

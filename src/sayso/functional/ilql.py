@@ -22,51 +22,6 @@ class IlqlTerms(NamedTuple):
         return self.q + self.v + cql_scale * self.cql + awac_scale * self.awac
 
 
-def q_of_actions(qs: Tensor, actions: Tensor) -> Tensor:
-    """Each head's Q of the tokens that were taken: [H, N, V] and [N] to [H, N]."""
-    return qs.take_along_dim(actions[None, :, None], dim=-1).squeeze(-1)
-
-
-def ilql_terms(
-    *,
-    logprobs: Tensor,
-    actions: Tensor,
-    rewards: Tensor,
-    discounts: Tensor,
-    qs: Tensor,
-    target_qs: Tensor,
-    values: Tensor,
-    next_values: Tensor,
-    tau: float,
-    beta: float,
-) -> IlqlTerms:
-    """ILQL's losses for N tokens of the data. No gradient reaches `target_qs` or `next_values`.
-
-    Args:
-        logprobs: [N] of the tokens, under the language model.
-        actions: [N] the tokens' ids.
-        rewards: [N].
-        discounts: [N] gamma, or 0 on an episode's last token.
-        qs: [H, N, V] from the state before each token.
-        target_qs: [H, N, V] likewise, from the slowly moving copies of the Q heads.
-        values: [N] of the state before each token.
-        next_values: [N] of the state before the episode's next token.
-        tau: the expectile. Above 0.5, the value leans towards the best tokens.
-        beta: how strongly imitation favours tokens with an advantage.
-    """
-    qs = as_float(qs)
-    taken = q_of_actions(qs, actions)
-    backed_up = finite_rewards(rewards) + discounts * next_values.detach()
-    advantages = q_of_actions(target_qs.detach(), actions).amin(0) - values
-    weights = (beta * advantages.detach()).clamp(max=LARGEST_LOG_RATIO).exp()
-    return IlqlTerms(
-        q=(taken - backed_up).square().sum(0),
-        v=torch.where(advantages >= 0, tau, 1 - tau) * advantages.square(),
-        cql=(qs.logsumexp(-1) - taken).sum(0),
-        awac=-weights * logprobs,
-    )
-
-
 def ilql_losses(
     qs: Tensor,
     logsumexps: Tensor,

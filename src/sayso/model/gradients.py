@@ -135,17 +135,8 @@ def _add(sums: Sums, more: dict[str, Any]) -> None:
         sums[name] = (before[0] + _number(total), before[1] + _number(count)) if count else before
 
 
-def accumulate(result: Any, sums: Sums) -> None:
-    """Add a microbatch's gradient to the parameters', and its sums and counts to `sums`."""
-    loss = as_loss(result)
-    if loss.total.requires_grad and loss.count:
-        loss.total.backward()
-    for name, (total, count) in {**loss.stats, "loss": (loss.total, loss.count)}.items():
-        before = sums.get(name, (0.0, 0.0))
-        sums[name] = (before[0] + _number(total), before[1] + _number(count)) if count else before
-
-
 def as_loss(result: Any) -> Loss:
+    """Check what a loss function returned."""
     loss = Loss(*result) if isinstance(result, tuple) and len(result) in (2, 3) else result
     if not isinstance(loss, Loss) or not isinstance(loss.total, Tensor) or loss.total.numel() != 1:
         raise UsageError(
@@ -166,39 +157,6 @@ def _is_number(value: Any) -> bool:
 
 def _number(value: float | Tensor) -> float:
     return float(value.detach() if isinstance(value, Tensor) else value)
-
-
-def means(sums: Sums) -> dict[str, float]:
-    """A mean of nothing is 0."""
-    return {"loss": 0.0} | {name: total / count if count else 0.0 for name, (total, count) in sums.items()}
-
-
-def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [parameter.grad for parameter in parameters if parameter.grad is not None]
-
-
-def normalise(parameters: Iterable[Tensor], count: float) -> None:
-    """Turn the gradient of a sum into that of the mean."""
-    if count not in (0, 1):
-        for gradient in gradients(parameters):
-            gradient.div_(count)
-
-
-def gradient_norm(parameters: Iterable[Tensor]) -> float:
-    return float(nn.utils.get_total_norm(gradients(parameters)))
-
-
-def clip(parameters: Iterable[Tensor], norm: float, max_norm: float | None) -> None:
-    if max_norm is not None and max_norm < norm < math.inf:
-        for gradient in gradients(parameters):
-            gradient.mul_(max_norm / norm)
-
-
-def step(optimizer: torch.optim.Optimizer, norm: float) -> dict[str, float]:
-    """Step, unless the gradient's norm shows that it is not finite."""
-    if math.isfinite(norm):
-        optimizer.step()
-    return {"grad_norm": norm, "skipped": float(not math.isfinite(norm))}
 
 
 def take_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None]:

@@ -143,6 +143,22 @@ def test_guidance_prefers_the_rewarded_output_in_a_sweep(configure, logged, kind
     assert trainer.model.generate(torch.tensor([[7]]), beta=8, temperature=0, max_new_tokens=1)[0, 1] == 0
 
 
+def test_ilql_computes_q_values_a_chunk_of_tokens_at_a_time(configure, logged, monkeypatch):
+    data, rows, linear = {"samples": ["a b c d e f g"] * 4, "rewards": range(4)}, [], torch.nn.Linear.forward
+    trlx.train(**data, config=configure("ilql"))
+
+    def watched(layer, inputs):
+        if layer.weight.shape == (10, 64) and torch.is_grad_enabled():  # a Q head's last layer
+            rows.append(len(inputs))
+        return linear(layer, inputs)
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", watched)
+    monkeypatch.setattr("sayso.algorithms.ilql.CHUNK_Q_VALUES", 3 * 10)
+    trlx.train(**data, config=configure("ilql"))
+    assert max(rows) == 3
+    assert logged["losses/loss"][2:] == pytest.approx(logged["losses/loss"][:2], abs=1e-5)
+
+
 def test_a_logit_mask_forbids_tokens_after_tokens(configure):
     only_the_next = ~torch.eye(10, dtype=torch.bool).roll(1, dims=1)
     config = configure("ilql", train__trainer_kwargs={"logit_mask": only_the_next})

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from sayso.compat.classic.engine import Engine
 from sayso.compat.classic.sampling import Ids
-from sayso.functional import clipped_policy_loss, clipped_value_loss, gae
+from sayso.functional import clipped_policy_loss, clipped_value_loss, gae, token_entropy
 from sayso.functional.losses import policy_is_clipped, value_is_clipped
 from sayso.functional.statistics import masked_mean
 from sayso.model import Loss, Output
@@ -91,11 +91,6 @@ def advantages_and_returns(
     return advantages, advantages + values
 
 
-@torch.no_grad()
-def _entropy(logprobs: Tensor) -> Tensor:
-    return -(logprobs.exp() * logprobs).nansum(-1)
-
-
 def _losses(
     logprobs: Tensor, values: Tensor, old: Sequence[Tensor], config: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -142,7 +137,7 @@ def backward(
     candidates = [[tokens] for each in minibatches for tokens in each.tokens]
     targets = [row for each, weight in zip(minibatches, weights, strict=True) for row in each.targets(weight)]
     objective = _Objective(targets, config)
-    reduce = {"entropy": _entropy} if entropy else None
+    reduce = {"entropy": torch.no_grad()(token_entropy)} if entropy else None
     if engine.critic is engine.lm:
         engine.lm.backward(contexts, candidates, objective, token_heads=["value"], reduce=reduce)
     else:

@@ -20,8 +20,7 @@ from sayso.compat.trl.core import masked_whiten
 from sayso.compat.trl.ppo_config import PPOConfig
 from sayso.errors import UsageError
 from sayso.functional import adapt_kl_weight, kl_estimate, whiten
-from sayso.functional.advantages import finite_rewards
-from sayso.functional.rewards import on_last_token, scale_scores
+from sayso.functional.advantages import finite_rewards, on_last_token, scale_scores
 from sayso.functional.statistics import Moments, masked_mean, masked_variance
 from sayso.model import gradients
 

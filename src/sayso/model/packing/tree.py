@@ -18,7 +18,7 @@ class Line(NamedTuple):
     first: int  # hidden states are read from this position on
 
 
-def common_length(a: Ids, b: Ids) -> int:
+def common_length(a: Sequence[object], b: Sequence[object]) -> int:
     """The length of the longest prefix that both have."""
     size = min(len(a), len(b))
     if a[:size] == b[:size]:

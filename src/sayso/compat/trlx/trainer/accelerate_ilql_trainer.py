@@ -13,10 +13,8 @@ from sayso.compat.trlx.data.method_configs import ILQLConfig
 from sayso.compat.trlx.models.modeling_ilql import ILQLModel
 from sayso.compat.trlx.trainer.accelerate_sft_trainer import ExampleTrainer
 from sayso.compat.trlx.trainer.base import Stats
-from sayso.functional import ilql_terms, whiten
+from sayso.functional import ilql_losses, whiten
 from sayso.model import Output
-
-_HEAD_OUTPUTS = 2**27  # in one microbatch, since each token has several numbers for every word
 
 
 class AccelerateILQLTrainer(ExampleTrainer):
@@ -39,28 +37,26 @@ class AccelerateILQLTrainer(ExampleTrainer):
         return self.model.sampling(self.engine.lm, {**self.config.train.trainer_kwargs, **options})
 
     def backward(self, batch: Any) -> Stats:
-        budget = min(self.engine.lm.token_budget, max(_HEAD_OUTPUTS // self.model.ilql_heads.width, 1))
-        found = self.backward_of(batch, self._terms, token_heads=["ilql"], token_budget=budget)
+        found = self.backward_of(batch, self._terms, token_heads=["ilql"])
         parts = {f"losses/loss_{name}": found[name] for name in ("q", "v", "cql", "awac")}
         return {"losses/loss": found["total"], **parts}
 
     def _terms(self, out: Output, rows: list[int], trained: Tensor) -> dict[str, Tensor]:
         method, examples = self.method, [self.examples[row] for row in rows]
-        outputs = torch.cat([heads[:-1] for (heads,) in out.heads["ilql"]])[trained]
-        values, qs, targets = self.model.ilql_heads.parts(outputs)
+        heads = self.model.ilql_heads
+        hidden = torch.cat([states[:-1] for (states,) in out.heads["ilql"]])[trained]
+        actions = trained.new_tensor([token for each in examples for token in each.tokens], dtype=torch.long)
+        actions, values = actions[trained], heads.values(hidden)
         # An action's next state is the one before the next action, across any prompt between them.
         lasts = torch.tensor([sum(example.trained) for example in examples]).cumsum(0) - 1
         rewards, discounts = torch.zeros_like(values), torch.full_like(values, method.gamma)
         rewards[lasts], discounts[lasts] = values.new_tensor([self.rewards[row] for row in rows]), 0
-        terms = ilql_terms(
+        terms = ilql_losses(
+            *heads.q_values(hidden, actions),
+            target_qs=heads.target_q_values(hidden, actions),
             logprobs=torch.cat([row for (row,) in out.token_logprobs])[trained],
-            actions=torch.tensor([token for each in examples for token in each.tokens]).to(values.device)[
-                trained
-            ],
             rewards=rewards,
             discounts=discounts,
-            qs=qs,
-            target_qs=targets,
             values=values,
             next_values=pad(values[1:], (0, 1)),
             tau=method.tau,
@@ -70,4 +66,4 @@ class AccelerateILQLTrainer(ExampleTrainer):
 
     def after_step(self) -> None:
         if self.progress.step % self.method.steps_for_target_q_sync == 0:
-            self.model.ilql_heads.sync_target_q_heads(self.method.alpha)
+            self.model.ilql_heads.move_targets(self.method.alpha)
