@@ -3,6 +3,7 @@
 import functools
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sayso.errors import UsageError
@@ -17,9 +18,14 @@ class Classifier:
     classifier: str
     label: str | None = None  # the last one by default
 
+    @functools.cached_property
+    def _saved_at(self) -> int:
+        """When a local model was last saved. It is part of the caches' keys, so a new save is read anew."""
+        return max((file.stat().st_mtime_ns for file in Path(self.classifier).glob("*")), default=0)
+
     def label_index(self) -> int:
         """The index of the label to reward. This reads the configuration alone, so it is quick."""
-        return _label_index(self.classifier, self.label)
+        return _label_index(self.classifier, self._saved_at, self.label)
 
     def __call__(self, prompts: list[str], replies: list[str]) -> list[Any]:
         pairs = zip(prompts, replies, strict=True)
@@ -30,7 +36,7 @@ class Classifier:
     def _score(self, texts: list[str]) -> list[Any]:
         import torch
 
-        model, tokenizer = _load(self.classifier)
+        model, tokenizer = _load(self.classifier, self._saved_at)
         with torch.no_grad():
             logits = model(
                 **tokenizer(texts, padding=True, truncation=True, return_tensors="pt").to(model.device)
@@ -58,7 +64,7 @@ def as_classifier(reward: Any) -> Any:
 
 
 @functools.cache
-def _label_index(name: str, label: str | None) -> int:
+def _label_index(name: str, saved_at: int, label: str | None) -> int:
     from transformers import AutoConfig
 
     from sayso.model.hub import reading
@@ -74,8 +80,8 @@ def _label_index(name: str, label: str | None) -> int:
     return max(numbers.values()) if label is None else numbers[str(label).casefold()]
 
 
-@functools.cache
-def _load(name: str) -> tuple[Any, Any]:
+@functools.lru_cache(maxsize=4)
+def _load(name: str, saved_at: int) -> tuple[Any, Any]:
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 

@@ -1,4 +1,4 @@
-"""Playing held-out levels, and what the results say."""
+"""Evaluation: playing held-out seeds, and the means and intervals of the results."""
 
 import math
 from collections import defaultdict
