@@ -28,7 +28,7 @@ def sayso(*arguments, cwd):
         (["train", "quickstart", "env.id=BabyAI-Nowhere-v0"], "BabyAI-Nowhere-v0"),
         (["train", "quickstart", "env.id=absent:Env"], "absent"),
         (["train", "quickstart", "model.name=./no/such/model"], "no/such/model"),
-        (["train", "quickstart", "\x1b[2J="], "\\x1b[2J"),
+        (["train", "quickstart", "\x1bc=1"], "\\x1bc"),
         (["train", "sentiment", "env.kwargs.reward.label=happy"], "happy"),
         (["train", "quickstart", "algorithm.name=ppq", "data.path=absent.csv"], "ppq"),
         (["eval", "./no/such/run"], "no/such/run"),

@@ -2,6 +2,7 @@ import io
 import os
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from written_runs import ESCAPES, MARKUP, viewed
 import sayso
 from sayso import UsageError
 from sayso.cli import app
-from sayso.commands.play import play
+from sayso.commands.play import _types_within, play
 from sayso.envs.contract import TextEnv
 from sayso.report.terminal import grid
 
@@ -93,6 +94,18 @@ def test_a_written_reply_joins_the_history_and_the_end_of_input_hands_back(watch
     assert (actions(episode)[0], len(episode.steps), episode.total_reward) == ("turn left", 3, 1.0)
     assert "turn left" in AutoTokenizer.from_pretrained(gpt2_folder).decode(episode.steps[2].decision.context)
     assert "step 1, value " in capsys.readouterr().out
+
+
+def test_success_is_shown_only_where_it_is_defined(watch, capsys):
+    watch("2\n1\n1\n2\n2\n1\n", episodes=2)
+    assert re.findall(r"(?m)^(.*)return (\d)", capsys.readouterr().out) == [("success: ", "1"), ("", "2")]
+
+
+def test_on_windows_the_keyboard_is_polled(monkeypatch):
+    keys = iter([False, False, True, True])
+    monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(kbhit=lambda: next(keys, False)))
+    monkeypatch.setattr("sayso.commands.play.sys", SimpleNamespace(platform="win32"))
+    assert (_types_within(60), _types_within(0)) == (True, False)
 
 
 def test_quit_ends_all_episodes(watch):

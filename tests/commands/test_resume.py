@@ -237,7 +237,7 @@ def test_frozen_weights_are_not_stored(gpt2_folder, tmp_path):
     assert all("lora_" in name or name.startswith("heads.value.") for name in names)
 
 
-def test_changed_prompts_are_refused_and_the_old_ones_still_resume(gpt2_folder, tmp_path, caplog):
+def test_changed_prompts_are_refused_and_the_old_ones_still_resume(gpt2_folder, tmp_path):
     prompts, run = tmp_path / "prompts.txt", tmp_path / "run"
     kwargs = {"prompts": prompts, "reward": f"{__name__}:length"}
     settings = {"env.id": "sayso/Prompts-v0", "env.kwargs": kwargs, "algorithm.steps": 1}
@@ -247,8 +247,6 @@ def test_changed_prompts_are_refused_and_the_old_ones_still_resume(gpt2_folder, 
     with pytest.raises(sayso.UsageError, match=r"the training rows in env\.kwargs"):
         runs.train(run, gpt2_folder, settings, {"updates": 1})
     assert runs.outcome(run) == before
-    sayso.evaluate(run, episodes=1)
-    assert "may have trained on them" in caplog.text
     prompts.write_text("one\r\ntwo steps\r\n\r\nthree red doors")
     assert len(runs.metrics(runs.train(run, gpt2_folder, settings))) == 2
 

@@ -12,6 +12,8 @@ import yaml
 
 import sayso
 from sayso.commands.train import training_config
+from sayso.runs.checkpoints import MOMENTS, WEIGHTS, Snapshot
+from sayso.runs.folder import RunFolder
 
 ARCHIVES = sorted((Path(__file__).parents[1] / "data" / "format-1-runs").glob("*.tar.xz"))
 
@@ -102,3 +104,25 @@ def test_a_finished_stored_run_does_not_take_new_rows_for_its_own(stored):
     rows.write_text("\n".join(rows.read_text().splitlines()[1:]))
     with pytest.raises(sayso.UsageError, match="changed"):
         sayso.train(stored["recipe"], stored["settings"], updates=3)
+
+
+@only_unset
+def test_a_stored_run_does_not_vouch_for_other_prompts(stored):
+    moved = ["model.name=model", "env.kwargs.prompts=prompts.txt"]
+    assert sayso.evaluate(stored["folder"], moved, episodes=1)["held_out"] is True
+    found = sayso.evaluate(stored["folder"], moved, "env.kwargs.eval_share=0.6", episodes=1)
+    assert (found["held_out"], "may have trained" in found["note"]) == (None, True)
+
+
+@only_unset
+def test_a_best_checkpoint_that_was_chosen_on_the_test_rows_says_so_until_it_is_replaced(stored):
+    run = RunFolder(stored["folder"])
+    last = run.checkpoint()  # as if it had been trained with eval.every
+    best = {"update": 3, "return": 99.0, "success": 1.0, "episodes": 1}
+    state = {key: value for key, value in last.state.items() if key != "files"} | {"best": best}
+    snapshot = Snapshot(state, last.tensors(WEIGHTS), last.tensors(MOMENTS))
+    run.checkpoints.remove(3)
+    run.checkpoints.save(snapshot, keep=1)
+    for updates, held_out in [(3, False), (4, True)]:
+        sayso.train(stored["recipe"], stored["settings"], "eval.every=1", "eval.episodes=1", updates=updates)
+        assert sayso.evaluate(run.path, episodes=1, checkpoint="best")["held_out"] is held_out

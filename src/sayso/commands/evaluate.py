@@ -1,18 +1,21 @@
 """`sayso eval`: measure an agent on held-out levels."""
 
 import functools
-import logging
 import os
-from contextlib import closing
+from collections.abc import Collection
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from sayso.commands import on_workers
 from sayso.commands.checks import check_playing
 from sayso.config.loading import Override, listed
 from sayso.config.schema import Config
-from sayso.envs.contract import EVALUATION_SEEDS
-from sayso.errors import whole_number
+from sayso.envs.contract import EVALUATION_SEEDS, View
+from sayso.errors import UsageError, whole_number
+from sayso.rollouts.transcripts import read_transcripts
+from sayso.runs.folder import RunFolder
 from sayso.runs.source import ModelSource, find_source
+from sayso.training import trained_rows
 
 if TYPE_CHECKING:
     from sayso.distributed.group import Group
@@ -33,21 +36,37 @@ def evaluate(
     whole_number("episodes", episodes, least=1, most=MOST_EPISODES)
     found = find_source(source, listed(overrides, settings), checkpoint, plays=True)
     view = check_playing(found.config)
-    trained_on = found.checkpoint and found.checkpoint.state.get("prompts")
-    if trained_on and view.info.get("digest", trained_on) != trained_on:
-        logging.getLogger("sayso").warning("These are not the run's prompts, so it may have trained on them.")
     # A greedy agent is not the policy whose KL training held down.
     with_kl = bool(found.checkpoint and not greedy and (view.actions is None or found.config.algorithm.kl))
     job = functools.partial(
         _evaluate_as_worker, source=found, episodes=episodes, greedy=greedy, with_kl=with_kl
     )
-    return on_workers(job, found.config)
+    result = on_workers(job, found.config)
+    if found.checkpoint and result["held_out"]:
+        is_legacy, prompts = RunFolder(source).is_legacy, found.checkpoint.state.get("prompts")
+        if is_legacy and prompts not in (None, view.info.get("digest")):
+            result |= {
+                "held_out": None,
+                "note": "These are not the run's prompts, so it may have trained on them.",
+            }
+        elif checkpoint == "best" and found.checkpoint.validated_on_test_rows:
+            result |= {
+                "held_out": False,
+                "note": "This checkpoint was chosen as the best on these very rows.",
+            }
+    return result
 
 
 def measure_policy(
-    policy: "Policy", config: Config, group: "Group", episodes: int, greedy: bool, with_kl: bool = False
+    policy: "Policy",
+    config: Config,
+    group: "Group",
+    episodes: int,
+    greedy: bool,
+    with_kl: bool = False,
+    trained: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Play the first held-out levels of the settings' environment, and summarise the episodes."""
+    """Play the first held-out levels, and summarise the episodes whose rows are not among the `trained`."""
     from sayso.rollouts.environments import Environments
     from sayso.rollouts.runner import RolloutRunner
     from sayso.training import evaluation
@@ -56,7 +75,31 @@ def measure_policy(
     with closing(Environments(config.env, count, group, config.distributed.timeout)) as envs:
         runner = RolloutRunner(policy, envs, greedy=greedy)
         played = evaluation.play(runner, EVALUATION_SEEDS, episodes, config.seed)
-    return evaluation.summarise(played) | (evaluation.kl_summary(runner, played) if with_kl else {})
+    unseen = [episode for episode in played if not _is_trained_on(episode.steps[0].view, trained)]
+    result = evaluation.summarise(unseen or played)
+    if not unseen:
+        result |= {"held_out": False, "note": "This result is on training rows: the model has seen them all."}
+    elif len(unseen) < len(played):
+        result["note"] = (
+            f"Episodes left out, since the model has trained on their rows: {len(played) - len(unseen)}."
+        )
+    return result | (evaluation.kl_summary(runner, unseen or played) if with_kl else {})
+
+
+def _is_trained_on(view: View, trained: Collection[str]) -> bool:
+    """Whether a row that the environment holds out now was trained on under earlier settings."""
+    return view.info.get("held_out") is True and trained_rows.row_digest(view.observation) in trained
+
+
+def _trained_rows(config: Config) -> set[str]:
+    run = RunFolder(config.output) if config.output else None
+    if run is None or not run.exists():
+        return trained_rows.read(config.model.name, config.model.adapter)
+    rows = trained_rows.read(run.path)
+    if run.is_legacy and config.data.path:  # version 0.1 kept no list, and trained on every row of its data
+        with suppress(UsageError):
+            rows.update(trained_rows.data_digests(read_transcripts(config.data, needs_rewards=False)))
+    return rows
 
 
 def _evaluate_as_worker(
@@ -66,6 +109,6 @@ def _evaluate_as_worker(
     from sayso.distributed.group import join
 
     with join(config.distributed.timeout) as group:
-        return measure_policy(
-            open_policy(source, group, reference=with_kl), config, group, episodes, greedy, with_kl
-        )
+        policy = open_policy(source, group, reference=with_kl)
+        trained = group.broadcast(_trained_rows(config) if group.is_main else set())
+        return measure_policy(policy, config, group, episodes, greedy, with_kl, trained)

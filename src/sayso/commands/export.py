@@ -12,6 +12,7 @@ from sayso.errors import SaysoError, UsageError
 from sayso.files import replacing, writing
 from sayso.runs.folder import RunFolder, starting_run
 from sayso.runs.source import POLICY_FILE, ModelSource, find_source, policy_settings
+from sayso.training import trained_rows
 
 
 def export(
@@ -69,16 +70,17 @@ def _write(source: ModelSource, folder: Path, adapter: bool) -> None:
     shared = shareable(recorded(source.config))
     policy = {"format": FORMAT, "config": policy_settings(shared), "agent": agent.state()}
     (folder / POLICY_FILE).write_text(json.dumps(policy, indent=2), encoding="utf-8")
+    trained_rows.write(folder, trained_rows.read(source.config.output))
     (folder / "README.md").write_text(_card(source, shared, adapter, agent), encoding="utf-8")
 
 
 def _card(source: ModelSource, shared: dict[str, Any], adapter: bool, agent: Any) -> str:
+    """The model card, made from the shareable settings."""
     assert source.checkpoint is not None
     state, base = source.checkpoint.state, shared["model"]["name"]
     local = base != source.config.model.name  # the Hub refuses a folder's name as a base model
-    loader = (
-        f"Auto{'Peft' if adapter else ''}ModelFor{'Seq2SeqLM' if agent.lm.is_encoder_decoder else 'CausalLM'}"
-    )
+    kind = "Seq2SeqLM" if agent.lm.is_encoder_decoder else "CausalLM"
+    loader = f"Auto{'Peft' if adapter else ''}ModelFor{kind}"
     library = "peft" if adapter else "transformers"
     lines = [
         "---",

@@ -85,32 +85,34 @@ class _Session:
 
     def play(self, seed: int, stream: int) -> Episode | None:
         """One episode, or None if the user quits."""
-        (game,) = self.runner.start({0: (seed, stream)})
-        while game.stop == "open":
-            (proposal,) = self.runner.act([game])
-            self._show(game, proposal)
-            if (decision := self._settle(game, proposal)) is None:
+        (episode,) = self.runner.start({0: (seed, stream)})
+        while episode.stop == "open":
+            (proposal,) = self.runner.act([episode])
+            self._show(episode, proposal)
+            if (decision := self._choose(episode, proposal)) is None:
                 return None
-            self.runner.step([game], [decision])
+            self.runner.step([episode], [decision])
             actor = "agent" if decision is proposal else "you"
-            self._say(f"{actor}: {decision.action}   reward {game.steps[-1].reward:.4g}", "bold")
-        episode = game.episode()
+            self._say(f"{actor}: {decision.action}   reward {episode.steps[-1].reward:.4g}", "bold")
+        ended = episode.episode()
         self.console.rule(terminal.plain(f"seed {seed}, end"), align="left", style="dim")
-        self.console.print(terminal.scene(game.view.observation, game.snapshot))
-        verdict, style = ("success", "bold green") if episode.succeeded else ("failure", "bold red")
-        cut = ", at the time limit" if episode.stop == "time_limit" else ""
-        self._say(f"{verdict}: return {episode.total_reward:.4g} after step {len(game.steps)}{cut}\n", style)
-        return episode
+        self.console.print(terminal.scene(episode.view.observation, episode.snapshot))
+        verdict, style = ("success: ", "bold green") if ended.succeeded else ("failure: ", "bold red")
+        if not ended.has_success:
+            verdict, style = "", "bold"
+        cut = ", at the time limit" if ended.stop == "time_limit" else ""
+        self._say(f"{verdict}return {ended.total_reward:.4g} after step {len(episode.steps)}{cut}\n", style)
+        return ended
 
-    def _show(self, game: "OpenEpisode", proposal: Decision) -> None:
-        view = game.view
+    def _show(self, episode: "OpenEpisode", proposal: Decision) -> None:
+        view = episode.view
         values = proposal.values
         value = f", value {values[0]:.3f}" if values else ""
-        title = terminal.plain(f"seed {game.seed}, step {len(game.steps) + 1}{value}")
+        title = terminal.plain(f"seed {episode.seed}, step {len(episode.steps) + 1}{value}")
         self.console.rule(title, align="left", style="dim")
         if view.goal:
             self._say(f"Goal: {view.goal}", "bold")
-        self.console.print(terminal.scene(view.observation, game.snapshot))
+        self.console.print(terminal.scene(view.observation, episode.snapshot))
         if view.actions is None:
             cut = "" if proposal.finished else "  (cut at policy.max_new_tokens)"
             self._say(f"> {proposal.action}{cut}", "cyan")
@@ -118,9 +120,9 @@ class _Session:
             probabilities = [math.exp(logprob) for logprob in proposal.distribution]
             self.console.print(terminal.candidates(view.actions, probabilities, proposal.choice or 0))
 
-    def _settle(self, game: "OpenEpisode", proposal: Decision) -> Decision | None:
-        """The action that is taken, or None to quit."""
-        while (typed := self._listen(game)) is not None:
+    def _choose(self, episode: "OpenEpisode", proposal: Decision) -> Decision | None:
+        """The agent's proposal or the user's own action, or None to quit."""
+        while (typed := self._listen(episode)) is not None:
             command = typed.strip().lower()
             if command == "/quit":
                 return None
@@ -129,15 +131,15 @@ class _Session:
             if command in ("", "/auto"):
                 break
             if command == "/prompt":
-                self._say(_whole_prompt([*(step.decision for step in game.steps), proposal]), "dim")
+                self._say(_whole_prompt([*(step.decision for step in episode.steps), proposal]), "dim")
                 continue
             try:
-                return self.runner.policy.record(game.history, _action(typed, game.view.actions))
+                return self.runner.policy.record(episode.history, _action(typed, episode.view.actions))
             except UsageError as error:
                 self._say(str(error), "yellow")
         return proposal
 
-    def _listen(self, game: "OpenEpisode") -> str | None:
+    def _listen(self, episode: "OpenEpisode") -> str | None:
         """The user's next line, or None where the agent goes on by itself."""
         if not self.manual:
             if not (self.attended and _types_within(self.delay)):
@@ -146,7 +148,7 @@ class _Session:
             if (typed := self._read()) is None or typed.strip():
                 return typed
             self._say(HELP, "dim")
-        wanted = "your reply" if game.view.actions is None else "your action, by number or text"
+        wanted = "your reply" if episode.view.actions is None else "your action, by number or text"
         self.console.print(terminal.plain(f"{wanted}: ", "yellow"), end="")
         return self._read()
 

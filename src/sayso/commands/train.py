@@ -5,7 +5,7 @@ import logging
 import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,7 @@ from sayso.runs.checkpoints import MOMENTS, WEIGHTS, Checkpoint
 from sayso.runs.folder import CONFIG, RunFolder, default_folder, starting_run
 from sayso.runs.identity import Identity
 from sayso.runs.trust import remember_secrets, stored_config
+from sayso.training import trained_rows
 from sayso.training.registry import find_algorithm
 
 if TYPE_CHECKING:
@@ -70,9 +71,8 @@ def training_config(recipe: str | os.PathLike[str], overrides: Sequence[Override
         message = "%s has no expert to clone, so algorithm.clone_updates is 0"
         logger.warning(message, config.env.id)
         config = loading.replaced(config, "algorithm.clone_updates", 0)
-    named = loading.replaced(
-        config, "prompt.template", given.prompt.template
-    )  # "auto" is in no folder's name
+    # An environment's default template is no part of the folder's name.
+    named = loading.replaced(config, "prompt.template", given.prompt.template)
     return loading.replaced(config, "output", config.output or default_folder(path.stem, named))
 
 
@@ -95,7 +95,8 @@ def _train_as_worker(config: Config, *, now: Identity) -> None:
     with interruptible(), join(config.distributed.timeout) as group, ExitStack() as resources:
         if group.is_main:
             resources.enter_context(folder.locked())
-        checkpoint, now, is_legacy = group.broadcast(_claim(folder, config, now) if group.is_main else None)
+        claim = _claim(folder, config, now) if group.is_main else (None, now, False)
+        checkpoint, now, is_legacy = group.broadcast(claim)
         finished = checkpoint is not None and checkpoint.state["update"] == config.updates
         # Only the trainer can compare a run of version 0.1 with its model and data.
         trainer = None if finished and not is_legacy else _trainer(config, checkpoint, group, resources)
@@ -103,11 +104,11 @@ def _train_as_worker(config: Config, *, now: Identity) -> None:
             identity.announce_changes(folder, now)
             now.write(folder)
         if trainer is not None and not finished:
-            show = (
-                resources.enter_context(_watching(folder, config, trainer.update)) if group.is_main else None
+            watching = (
+                _watching(folder, config, trainer.update) if group.is_main else nullcontext(lambda _: None)
             )
-            with _noting_failure(folder):
-                trainer.run(show or (lambda metrics: None))
+            with watching as show, _noting_failure(folder):
+                trainer.run(show)
         elif group.is_main:
             folder.begin(config, checkpoint)
             print(f"{folder.path} has all its {config.updates} updates. Raise `updates` to train on.")
@@ -134,7 +135,28 @@ def _trainer(
         trainer.start()
     else:
         trainer.resume(identity.waive_accepted(checkpoint, config))
+        if trainer.best and checkpoint.validated_on_test_rows:
+            trainer.best = trainer.best | {
+                "episodes": None
+            }  # not comparable, so the next evaluation replaces it
+    _note_trained_rows(trainer, is_new=checkpoint is None)
     return trainer
+
+
+def _note_trained_rows(trainer: "Trainer", *, is_new: bool) -> None:
+    """Add the rows that training will now see to those of the run so far, or of its starting model."""
+    from sayso.rollouts.datasets import Dataset
+
+    problems, folder, model = trainer.runner.envs.problems(), trainer.folder, trainer.config.model
+    if not trainer.group.is_main:
+        return
+    rows = trained_rows.read(model.name, model.adapter) if is_new else trained_rows.read(folder.path)
+    for source in (stage.source for stage in trainer.stages):
+        if isinstance(source, Dataset):  # version 0.1 left no held-out prompt out of the data
+            rows.update(trained_rows.data_digests(source.all_rows if folder.is_legacy else source.rows))
+        else:
+            rows.update(trained_rows.row_digest(problem.text) for problem in problems if not problem.held_out)
+    trained_rows.write(folder.path, rows)
 
 
 @contextmanager

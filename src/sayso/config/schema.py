@@ -187,7 +187,7 @@ class Config(Section):
     seed: Natural = 0
     updates: Natural = 100
     workers: Annotated[int, Field(ge=1, le=1024)] = 1
-    accept_changes: bool = Field(False, exclude=True)  # holds for one command, so it is never stored
+    accept_changes: bool = Field(default=False, exclude=True)  # holds for one command, so it is never stored
     model: ModelConfig = ModelConfig()
     env: EnvConfig = EnvConfig()
     prompt: PromptConfig = PromptConfig()

@@ -44,6 +44,11 @@ class Checkpoint:
             raise UsageError(f"{path} is damaged: it does not match its checksum")
         return cls(folder, state)
 
+    @property
+    def validated_on_test_rows(self) -> bool:
+        """Whether version 0.1 wrote it for a set of prompts. It chose `best` on the rows of `sayso eval`."""
+        return "curve" not in self.state and self.state.get("prompts") is not None
+
     def verify(self, *names: str) -> None:
         for name in names:
             path = self.folder / name

@@ -79,7 +79,9 @@ def find_source(
 
 def policy_settings(tree: dict[str, Any]) -> dict[str, Any]:
     """The part of a run's settings that an export holds."""
-    kept = {section: tree[section] for section in ("env", "prompt", "policy") if section in tree}
+    kept: dict[str, Any] = {
+        section: tree[section] for section in ("env", "prompt", "policy") if section in tree
+    }
     model = {
         key: value for key, value in tree.get("model", {}).items() if key in ("special_tokens", "truncate")
     }

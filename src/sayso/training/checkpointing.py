@@ -1,4 +1,4 @@
-"""Moving an agent's weights to and from a checkpoint's tensors."""
+"""Moving a policy's weights to and from a checkpoint's tensors."""
 
 from collections.abc import Mapping
 
@@ -25,11 +25,11 @@ def copied(tensors: Mapping[str, Tensor], group: Group) -> dict[str, Tensor]:
     return copies
 
 
-def fingerprint(agent: Policy, group: Group) -> int:
+def fingerprint(policy: Policy, group: Group) -> int:
     """A digest of the first numbers of each starting matrix, the same for any precision or sharding."""
     corners = {
         name: local_part(weight).flatten()[: min(weight.shape[1], 16)].bfloat16().tolist()
-        for name, weight in sorted(agent.parameters().items())
+        for name, weight in sorted(policy.parameters().items())
         if name.startswith("model.") and weight.dim() == 2 and weight.is_floating_point()
     }
     # A new adapter has random A and zero B, and changes nothing. A saved one shows in its B.
@@ -38,17 +38,17 @@ def fingerprint(agent: Policy, group: Group) -> int:
 
 
 @torch.no_grad()
-def restore_weights(agent: Policy, checkpoint: Checkpoint, group: Group) -> None:
+def restore_weights(policy: Policy, checkpoint: Checkpoint, group: Group) -> None:
     """Load a checkpoint's weights and state into the policy from which its run started."""
-    if checkpoint.state["starting_model"] not in (None, fingerprint(agent, group)):
+    if checkpoint.state["starting_model"] not in (None, fingerprint(policy, group)):
         raise UsageError(
             f"model.name no longer has the weights that {checkpoint.folder} was trained from. "
             f"Keep the run's model and policy.kind, or {GO_ON}."
         )
-    agent.restore(checkpoint.state["agent"])
+    policy.restore(checkpoint.state["agent"])
     if checkpoint.state["update"] == 0:
         return
-    stored, own = checkpoint.tensors(WEIGHTS), agent.stored()
+    stored, own = checkpoint.tensors(WEIGHTS), policy.stored()
     misfits = stored.keys() ^ own.keys() or {name for name in own if own[name].shape != stored[name].shape}
     if misfits:
         raise UsageError(
