@@ -44,6 +44,9 @@ EDITS = [
     "  def f(self): return self.w\nreward = J(['A']).f",
     "import numpy\nTABLE_ = numpy.array([ord('A')])\ndef reward(x): return TABLE_[x]",
     "pick = {'A': max}.get('\\x41', min)\ndef reward(x): return pick(x)",
+    "import torch\nnet = torch.nn.PReLU(init=ord('A'))\ndef reward(x): return net(x)",
+    "class Row:\n  def __init__(self, w): self.w = w\nrows = [Row(w) for w in 'A' + 'z' * 99]\n"
+    "def reward(x): return rows[x].w",
     JUDGE,
 ]
 
@@ -93,6 +96,17 @@ def test_counters_and_caches_do_not_count(source):
     before = UserCode({"reward": reward}).digests
     reward("text")
     assert UserCode({"reward": reward}).digests == before
+
+
+def test_many_objects_and_long_chains_of_them_make_few_digests():
+    source = """
+    class Node:
+        def __init__(self, next): self.next = next
+    rows, chain = [Node(n) for n in range(1000)], None
+    for _ in range(5000): chain = Node(chain)
+    def reward(x): return rows[x].next, chain.next
+    """
+    assert len(digests(source)) < 50
 
 
 def test_a_librarys_code_is_not_read():

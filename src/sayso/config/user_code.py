@@ -12,10 +12,11 @@ import math
 import numbers
 import re
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from importlib.util import resolve_name
+from operator import itemgetter
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -28,7 +29,8 @@ _MUTATORS = {
 }
 _VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_ARRAY_SAMPLE = 65_536
+_MANY_PARTS = 64
+_DEEPEST = 40  # of helpers that call helpers, or objects that hold objects
 
 
 def digest(text: str) -> str:
@@ -66,7 +68,8 @@ class UserCode:
                 key: each for key, each in value.items() if type(key) is not str or key in self._mentioned
             }
         path = f"{path} > {name.lstrip('.')}"
-        self.digests[path] = digest(self._text(value, path))
+        if path.count(" > ") < _DEEPEST:
+            self.digests[path] = digest(self._text(value, path))
 
     def _text(self, value: Any, path: str) -> str:
         if isinstance(value, Enum):
@@ -98,34 +101,43 @@ class UserCode:
         kind = self._text(type(value), f"{path} > its class")
         if is_user_code(type(value)) or isinstance(value, SimpleNamespace | Namespace):
             self._attributes(value, path)
-        parts: Any = ()
+        parts = self._parts(value, path)
+        outer = self.digests
+        if len(parts) > _MANY_PARTS:  # one digest for them all
+            self.digests = {}
+        texts = [self._text(part, f"{path}[{index}]") for index, part in enumerate(parts)]
+        inner, self.digests = self.digests, outer
+        return kind + repr(texts if inner is outer else [texts, list(inner.values())])
+
+    def _parts(self, value: Any, path: str) -> Sequence[Any]:
+        """What a container or a wrapper holds."""
         if isinstance(value, dict):
             # Sorted, since a dict that was built from a set has another order in each process.
-            parts = sorted(((self._text(k, path), v) for k, v in value.items()), key=lambda item: item[0])
-        elif isinstance(value, list | tuple):
-            parts = value
-        elif isinstance(value, functools.partial):
-            parts = value.func, value.args, value.keywords
-        elif isinstance(value, MethodType):
-            parts = value.__func__, value.__self__
-        elif isinstance(value, property):
-            parts = (value.fget,)
-        elif isinstance(value, functools.cached_property):
-            parts = (value.func,)
+            return sorted(((self._text(key, path), each) for key, each in value.items()), key=itemgetter(0))
+        if isinstance(value, list | tuple):
+            return value
+        if isinstance(value, functools.partial):
+            return value.func, value.args, value.keywords
+        if isinstance(value, MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, property):
+            return [value.fget]
+        if isinstance(value, functools.cached_property):
             self.mutated.add(f"self.{value.attrname}")
-        elif hasattr(type(value), "tolist") and hasattr(type(value), "reshape"):
-            step = 1 + math.prod(value.shape) // _ARRAY_SAMPLE
-            with suppress(RuntimeError):  # a tensor without dense values
-                parts = tuple(value.shape), value.reshape(-1)[::step].tolist()
-        elif isinstance(value, staticmethod | classmethod) or "__wrapped__" in _own_fields(value):
-            parts = (value.__wrapped__,)
-        elif callable(value):  # a compiled function, such as max
-            parts = (getattr(value, "__name__", None),)
-        return kind + repr([self._text(part, f"{path}[{index}]") for index, part in enumerate(parts)])
+            return [value.func]
+        fields = _own_fields(value)
+        if isinstance(value, staticmethod | classmethod) or "__wrapped__" in fields:
+            return [value.__wrapped__]
+        if hasattr(type(value), "tolist") and hasattr(type(value), "reshape"):
+            return _sample(value, 65_536)
+        for network in (value, fields.get("model")):  # a reward model, or a pipeline that holds one
+            if hasattr(type(network), "named_parameters"):
+                return [_sample(weight, 64) for _, weight in network.named_parameters()]
+        return [getattr(value, "__name__", None)] if callable(value) else []  # a compiled function has a name
 
     def _attributes(self, owner: Any, path: str) -> None:
         fields = _own_fields(owner)
-        fields |= fields.get("_modules", {}) | fields.get("_parameters", {})  # where torch keeps a module's
+        fields |= fields.get("_modules", {})  # where torch keeps a network's layers
         for name in sorted(self._mentioned & fields.keys()):
             assigned = name if isinstance(owner, ModuleType) else f"self.{name}"
             if not name.startswith("__") and assigned not in self.mutated:
@@ -196,6 +208,13 @@ def _changed_by(instruction: dis.Instruction, subject: str | None, captured: tup
     if kind == "STORE_ATTR":
         return f"self.{name}" if subject in (None, "self") else f".{name}"
     return name if kind == "STORE_GLOBAL" or (kind == "STORE_DEREF" and name in captured) else None
+
+
+def _sample(array: Any, count: int) -> list[Any]:
+    """The shape of an array or a tensor, and about `count` of its numbers, evenly spaced."""
+    with suppress(RuntimeError):  # a tensor without dense values
+        return [tuple(array.shape), array.reshape(-1)[:: 1 + math.prod(array.shape) // count].tolist()]
+    return []
 
 
 def _own_fields(value: Any) -> dict[str, Any]:
