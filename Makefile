@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: demo test lint pytest
+.PHONY: demo test quick lint pytest
 
 demo: .venv/installed
 	$(BIN)/sayso train quickstart output=runs/demo
@@ -14,6 +14,9 @@ test: lint pytest
 
 pytest: .venv/installed-for-tests
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+quick: .venv/installed-for-tests
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not slow"
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

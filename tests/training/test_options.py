@@ -245,7 +245,7 @@ def test_a_fault_in_the_users_algorithm_is_named(message, gpt2_folder, tmp_path,
 @pytest.mark.parametrize(("model", "gap"), [("gpt2_folder", ""), ("t5_folder", " "), ("chat_model", " ")])
 def test_a_classifier_reads_a_reply_apart_from_its_prompt(model, gap, request, tmp_path, monkeypatch):
     judged = []
-    monkeypatch.setattr(Classifier, "_judge", lambda _, texts: judged.extend(texts) or [0.0] * len(texts))
+    monkeypatch.setattr(Classifier, "_score", lambda _, texts: judged.extend(texts) or [0.0] * len(texts))
     kwargs = {"prompts": ["It was"], "eval_share": 0, "reward": Classifier("any")}
     settings = {"env.id": "sayso/Prompts-v0", "env.kwargs": kwargs, "updates": 1}
     played = runs.episodes(runs.train(tmp_path, request.getfixturevalue(model), settings))

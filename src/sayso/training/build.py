@@ -33,11 +33,11 @@ def check_algorithm(config: Config, algorithm: Algorithm) -> None:
     name, kind = config.algorithm.name, config.policy.kind
     if not find_policy(kind).learns:
         return
+    if kind != "language" and algorithm.policy is not None:
+        raise UsageError(f"{name} needs policy.kind=language, not {kind}")
     if algorithm.check is not None:
         with blame(f"algorithm.name={name}"):
             algorithm.check(config)
-    if kind != "language" and algorithm.policy is not None:
-        raise UsageError(f"{name} needs policy.kind=language, not {kind}")
     if kind != "language" and needs_reference(config, algorithm):
         raise UsageError(f"policy.kind={kind} has no reference to stay near. Set algorithm.kl=0.")
     if not config.data.path:
