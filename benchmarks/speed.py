@@ -290,7 +290,7 @@ def shortcuts(rounds):
     runner = lm.network.runner
     linear = [pair for pair in runner._kernels if hasattr(pair[0], "weight")]
     switches = {
-        "oneDNN's products": mock.patch.object(kernels, "prefers_onednn", lambda: False),
+        "oneDNN's products": mock.patch.object(kernels, "prefers_onednn", return_value=False),
         "the fused GELU": mock.patch.object(runner, "_kernels", linear),
         "pruning the last block": mock.patch.object(lm.network.layout, "last_layers", []),
     }

@@ -82,6 +82,7 @@ def test_the_reference_never_moves_and_shares_what_is_frozen(build, options):
 
 
 @pytest.mark.parametrize(("vocabulary", "trained"), [(64, True), (500_000, False)])
+@pytest.mark.slow
 def test_auto_freezes_only_large_embeddings(vocabulary, trained):
     model = families.build("gpt2", vocab_size=vocabulary)
     load(model, freeze_embeddings="auto")

@@ -35,6 +35,7 @@ def test_any_batch_in_any_packing_gives_the_oracles_scores_and_gradient(lm, batc
 
 
 @pytest.mark.parametrize("make", [tiny.gpt2, tiny.t5])
+@pytest.mark.slow
 def test_long_rows_that_are_cut_into_tiles_are_exact(tok, make):
     sizes = {"n_positions": 1024, "initializer_range": 0.2} if make is tiny.gpt2 else {}
     lm = load(make(tok, **sizes), precision="float32")
