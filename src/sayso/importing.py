@@ -75,7 +75,6 @@ def is_user_file(file: str) -> bool:
     )
 
 
-@functools.lru_cache(256)
 def is_user_code(thing: Any) -> bool:
     """Whether the user wrote this function, class or module."""
     if isinstance(thing, FunctionType):

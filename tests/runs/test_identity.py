@@ -87,6 +87,7 @@ def test_an_object_that_counts_its_calls_finds_its_default_folder_again(project)
             self.pay, self.calls = pay, calls
         def __call__(self):
             self.calls += 1
+            self.pay *= 0.5
             return self.pay
     def pay(env, action): return env.options["tally"]()
     """

@@ -89,7 +89,7 @@ def _config_of_folder(run: RunFolder, overrides: Sequence[Override]) -> Config:
 
 def _train_as_worker(config: Config, *, now: Identity) -> None:
     from sayso.distributed.group import join
-    from sayso.training.interrupts import interruptible
+    from sayso.training.checkpointing import interruptible
 
     folder = RunFolder(str(config.output))
     with interruptible(), join(config.distributed.timeout) as group, ExitStack() as resources:

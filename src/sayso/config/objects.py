@@ -5,7 +5,9 @@ import inspect
 import json
 import os
 import re
+import weakref
 from collections.abc import Collection
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -21,6 +23,7 @@ IMPORTABLE = re.compile(r"[\w.]+:[\w.]+")
 
 _NAME = re.compile(r"[\w.]+:[\w.<>]+")
 _CONCEALED = re.compile(r"\S+ sha256=\w+")
+_FIRST_SEEN: dict[int, dict[str, Any]] = {}  # by the id of a living object
 
 
 def record(value: Any, *, legacy: bool = False) -> Any:
@@ -94,12 +97,11 @@ def revived(value: Any, key: str, *, secrets: bool = True) -> Any:
 def _describe(value: Any, mutated: Collection[str]) -> str:
     """An object's name, with the numbers and strings that it was built from. Folders' names hash this."""
 
-    def arguments(values: dict[Any, Any]) -> str:
-        kept = {k: v for k, v in values.items() if not any(x in mutated for x in (k, f".{k}", f"self.{k}"))}
-        return "(" + ", ".join(f"{name}={_brief(each)}" for name, each in kept.items()) + ")"
+    def changes(name: object) -> bool:
+        return any(each in mutated for each in (name, f".{name}", f"self.{name}"))
 
     if isinstance(value, functools.partial):
-        return _describe(value.func, mutated) + arguments(dict(enumerate(value.args)) | value.keywords)
+        return _describe(value.func, mutated) + _arguments(dict(enumerate(value.args)) | value.keywords)
     if isinstance(value, set | frozenset):
         return "{" + ", ".join(sorted(map(_brief, value))) + "}"
     if isinstance(value, Enum):
@@ -112,12 +114,28 @@ def _describe(value: Any, mutated: Collection[str]) -> str:
         fields = {
             name: getattr(value, name) for name in getattr(value, "_fields", given) if hasattr(value, name)
         }
-        return _describe(type(value), mutated) + arguments(fields)
+        changing = {name: each for name, each in fields.items() if changes(name)}
+        return _describe(type(value), mutated) + _arguments(fields | _as_first_seen(value, changing))
     name = f"{value.__module__}:{value.__qualname__}"
     if not inspect.isfunction(value) or IMPORTABLE.fullmatch(name):
         return name
-    captured = inspect.getclosurevars(value).nonlocals
-    return name + arguments(dict(enumerate(value.__defaults__ or ())) | dict(captured))
+    captured = {
+        key: each for key, each in inspect.getclosurevars(value).nonlocals.items() if not changes(key)
+    }
+    return name + _arguments(dict(enumerate(value.__defaults__ or ())) | captured)
+
+
+def _as_first_seen(owner: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """The values that these fields had when this process first saw the object, before training."""
+    if fields and id(owner) not in _FIRST_SEEN:
+        with suppress(TypeError):  # a class with __slots__ may allow no weak reference
+            weakref.finalize(owner, _FIRST_SEEN.pop, id(owner))
+            _FIRST_SEEN[id(owner)] = fields
+    return _FIRST_SEEN.get(id(owner), fields) if fields else {}
+
+
+def _arguments(values: dict[Any, Any]) -> str:
+    return "(" + ", ".join(f"{name}={_brief(each)}" for name, each in values.items()) + ")"
 
 
 def _brief(value: Any) -> str:

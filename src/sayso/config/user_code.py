@@ -131,7 +131,7 @@ class UserCode:
         if hasattr(type(value), "tolist") and hasattr(type(value), "reshape"):
             return _sample(value, 65_536)
         for network in (value, fields.get("model")):  # a reward model, or a pipeline that holds one
-            if hasattr(type(network), "named_parameters"):
+            if network is not None and hasattr(type(network), "named_parameters"):
                 return [_sample(weight, 64) for _, weight in network.named_parameters()]
         return [getattr(value, "__name__", None)] if callable(value) else []  # a compiled function has a name
 

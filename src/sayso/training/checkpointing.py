@@ -1,6 +1,10 @@
-"""Moving a policy's weights to and from a checkpoint's tensors."""
+"""Moving a policy's weights to and from a checkpoint, and keeping signals from cutting a save short."""
 
-from collections.abc import Mapping
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
 
 import torch
 from torch import Tensor
@@ -57,3 +61,32 @@ def restore_weights(policy: Policy, checkpoint: Checkpoint, group: Group) -> Non
         )
     for name, tensor in own.items():
         copy_into(tensor, stored[name])
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Treat SIGTERM like Ctrl-C."""
+    with _handled_by(signal.default_int_handler):
+        yield
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Delay a signal until the block has ended."""
+    received = []
+    with _handled_by(lambda number, frame: received.append(number)):
+        yield
+    if received:
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def _handled_by(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    # Python delivers signals to the main thread alone.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, signal.SIG_DFL if old is None else old)

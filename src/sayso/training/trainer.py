@@ -20,8 +20,7 @@ from sayso.runs.folder import EPISODES, METRICS, RunFolder
 from sayso.seeds import derive_seed, training_seed
 from sayso.training import evaluation
 from sayso.training.build import Stage, build_stages, environment_count
-from sayso.training.checkpointing import copied, fingerprint, restore_weights
-from sayso.training.interrupts import uninterrupted
+from sayso.training.checkpointing import copied, fingerprint, restore_weights, uninterrupted
 from sayso.training.metrics import LearningCurve, Metrics, batch_metrics
 from sayso.training.optimizer import ScheduledOptimizer
 from sayso.types import Batch
