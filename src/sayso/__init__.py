@@ -5,7 +5,7 @@ from typing import Any
 
 from sayso.errors import SaysoError, UsageError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that environments and the command's checks start without torch.
 _HOMES = {

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import sayso
 from sayso.algorithms.drrn import drrn
 from sayso.algorithms.self_imitation import Successes, imitate_or_avoid_loss, wasted, without_loops
-from sayso.config.loading import load_config
+from sayso.commands.train import training_config
 from sayso.distributed.group import Group
 from sayso.envs.contract import View
 from sayso.policies.baselines import RandomPolicy
@@ -39,7 +39,7 @@ class Chain:
 def chain(**settings):
     env = {"id": f"{__name__}:Chain", "count": 2, "kwargs": settings.pop("kwargs", {})}
     prompt = {"template": "raw", "history": 1}
-    config = load_config("drrn", [{"env": env, "prompt": prompt, "algorithm": {"steps": 3, **settings}}])
+    config = training_config("drrn", [{"env": env, "prompt": prompt, "algorithm": {"steps": 3, **settings}}])
     return config, closing(Environments(config.env, 2, Group.alone()))
 
 

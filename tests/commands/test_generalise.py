@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 import sayso
 from sayso.cli import app
 from sayso.commands import generalise
-from sayso.config.loading import load_config
+from sayso.commands.train import training_config
 from sayso.config.schema import PromptConfig
 from sayso.envs.contract import View
 from sayso.policies.language import LanguagePolicy
@@ -56,7 +56,7 @@ def test_one_model_reads_each_tests_own_prompt(t5_folder, monkeypatch):
 
 
 def test_a_prompt_of_ones_own_cannot_be_reworded():
-    config = load_config("drrn", [{"prompt.template": "{goal} {observation}"}])
+    config = training_config("drrn", [{"prompt.template": "{goal} {observation}"}])
     assert set(generalise.TESTS) - set(generalise.plan(config, [])) == {
         "would-like",
         "have-to",

@@ -22,6 +22,7 @@ from sayso.commands.load import language_policy
 from sayso.policies.language import LanguagePolicy
 from sayso.runs.folder import RunFolder
 from sayso.runs.source import find_source
+from sayso.training.checkpointing import copied
 
 CHOSEN = {"env.id": "BabyAI-GoToRedBallNoDists-v0", "env.max_steps": 5, "eval.every": 5, "eval.episodes": 1}
 WRITTEN = {
@@ -285,3 +286,12 @@ def test_the_best_checkpoint_is_not_compared_over_other_levels(gpt2_folder, tmp_
     for updates, episodes in [(1, 1), (3, 2)]:
         runs.train(tmp_path, gpt2_folder, settings, {"updates": updates, "eval.episodes": episodes})
     assert runs.state(tmp_path)["best"]["update"] == 2
+
+
+@pytest.mark.parametrize(("most", "copies"), [(10**6, 6), (1000, 2)])
+def test_only_a_small_model_is_copied_after_every_update(most, copies, gpt2_folder, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr("sayso.training.checkpointing.MOST_COPIED_WEIGHTS", most)
+    monkeypatch.setattr("sayso.training.trainer.copied", lambda *given: calls.append(1) or copied(*given))
+    runs.train(tmp_path, gpt2_folder, "updates=3")
+    assert len(calls) == copies  # weights and moments, each time

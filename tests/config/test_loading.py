@@ -7,16 +7,16 @@ import pytest
 
 from sayso import UsageError
 from sayso.commands.train import training_config
-from sayso.config.loading import RECIPES, load_config, to_yaml
+from sayso.config.loading import RECIPES, to_yaml
 from sayso.config.objects import record, revived
 from sayso.config.schema import known_keys
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
 def test_a_recorded_config_reads_back_the_same(recipe, tmp_path):
-    config = load_config(recipe)
+    config = training_config(recipe)
     (tmp_path / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
-    assert load_config(tmp_path / "config.yaml") == config
+    assert training_config(tmp_path / "config.yaml") == config
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_a_recorded_config_reads_back_the_same(recipe, tmp_path):
 )
 def test_a_mistake_is_named(override, message):
     with pytest.raises(UsageError, match=re.escape(message)):
-        load_config("quickstart", [override])
+        training_config("quickstart", [override])
 
 
 @pytest.mark.parametrize(
@@ -51,12 +51,12 @@ def test_a_mistake_is_named(override, message):
 def test_a_file_without_usable_settings_is_named(text, tmp_path):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(UsageError, match=r"mine\.yaml|just words"):
-        load_config(tmp_path / "mine.yaml")
+        training_config(tmp_path / "mine.yaml")
 
 
 def test_strings_dotted_keys_and_nested_dicts_mean_the_same():
     ways = ["optimizer.lr=3e-4", {"optimizer.lr": 3e-4}, {"optimizer": {"lr": 3e-4}}]
-    configs = [load_config("quickstart", [way]) for way in ways]
+    configs = [training_config("quickstart", [way]) for way in ways]
     assert configs[0] == configs[1] == configs[2]
     assert (configs[0].optimizer.lr, configs[0].optimizer.head_lr) == (3e-4, 1e-3)
 
@@ -70,27 +70,27 @@ def test_the_default_folder_follows_the_settings_that_define_a_run():
 
 
 def test_another_environment_does_not_get_the_recipes_arguments():
-    config = load_config("sentiment", ["env.id=toy_envs:Echo", "env.kwargs.size=3"])
+    config = training_config("sentiment", ["env.id=toy_envs:Echo", "env.kwargs.size=3"])
     assert (config.env.kwargs, config.prompt.template) == ({"size": 3}, "plain")
-    assert "prompts" in load_config("sentiment", ["env.kwargs.reward=mine:reward"]).env.kwargs
+    assert "prompts" in training_config("sentiment", ["env.kwargs.reward=mine:reward"]).env.kwargs
 
 
 def test_text_that_looks_like_an_interpolation_stays_text(tmp_path):
     texts = ["${oc.env:HOME}", "costs ${", "???", "1e3", "no"]
-    config = load_config("sentiment", [{"env.kwargs.prompts": texts}])
+    config = training_config("sentiment", [{"env.kwargs.prompts": texts}])
     (tmp_path / "config.yaml").write_text(to_yaml(config))
-    assert load_config(tmp_path / "config.yaml").env.kwargs["prompts"] == texts
+    assert training_config(tmp_path / "config.yaml").env.kwargs["prompts"] == texts
 
 
 def test_quickstart_stops_by_6144_steps():
-    config = load_config("quickstart")
+    config = training_config("quickstart")
     assert config.updates * config.env.count * config.algorithm.steps <= 6144
 
 
 def test_another_algorithm_does_not_get_the_recipes_arguments(tmp_path):
     (recipe := tmp_path / "mine.yaml").write_text("algorithm: {kwargs: {high: 0.3}}")
-    assert load_config(recipe, ["algorithm.name=ppo"]).algorithm.kwargs == {"high": 0.3}
-    assert load_config(recipe, ["algorithm.name=grpo", "algorithm.kwargs.low=1"]).algorithm.kwargs == {
+    assert training_config(recipe, ["algorithm.name=ppo"]).algorithm.kwargs == {"high": 0.3}
+    assert training_config(recipe, ["algorithm.name=grpo", "algorithm.kwargs.low=1"]).algorithm.kwargs == {
         "low": 1
     }
 
@@ -101,7 +101,7 @@ def test_every_key_is_documented():
 
 
 def test_a_run_folder_as_a_recipe_goes_on_where_it_now_is(tmp_path):
-    (tmp_path / "config.yaml").write_text(to_yaml(load_config("quickstart", ["output=elsewhere"])))
+    (tmp_path / "config.yaml").write_text(to_yaml(training_config("quickstart", ["output=elsewhere"])))
     assert training_config(tmp_path / "config.yaml", []).output == "elsewhere"
     (tmp_path / "checkpoints" / "update-000000").mkdir(parents=True)
     assert training_config(tmp_path, []).output == str(tmp_path)
@@ -110,14 +110,14 @@ def test_a_run_folder_as_a_recipe_goes_on_where_it_now_is(tmp_path):
 
 def test_keys_that_are_numbers_stay_numbers(tmp_path):
     kwargs = {"pay": {0: 1.5, "1": [{2: None, "a": 3}]}}
-    (tmp_path / "config.yaml").write_text(to_yaml(load_config("quickstart", [{"env.kwargs": kwargs}])))
-    assert load_config(tmp_path / "config.yaml").env.kwargs == kwargs
+    (tmp_path / "config.yaml").write_text(to_yaml(training_config("quickstart", [{"env.kwargs": kwargs}])))
+    assert training_config(tmp_path / "config.yaml").env.kwargs == kwargs
 
 
 @pytest.mark.parametrize("text", ["You are agent #1", "010", "12:30", "{goal}: {observation} ", "no"])
 def test_text_on_the_command_line_is_taken_as_typed(text):
     for typed in (text, f'"{text}"'):
-        config = load_config("quickstart", [f"prompt.system={typed}", f"output={typed}"])
+        config = training_config("quickstart", [f"prompt.system={typed}", f"output={typed}"])
         assert config.prompt.system == config.output == text
 
 
@@ -168,4 +168,4 @@ def test_a_recorded_function_comes_back_as_itself():
 
 
 def test_a_tuple_serves_for_the_betas():
-    assert load_config("quickstart", [{"optimizer.betas": (0.5, 0.6)}]).optimizer.betas == [0.5, 0.6]
+    assert training_config("quickstart", [{"optimizer.betas": (0.5, 0.6)}]).optimizer.betas == [0.5, 0.6]

@@ -7,7 +7,8 @@ import pytest
 import runs
 
 import sayso
-from sayso.config.loading import RECIPES, load_config, recorded, to_yaml
+from sayso.commands.train import training_config
+from sayso.config.loading import RECIPES, recorded, to_yaml
 from sayso.config.sharing import shareable
 
 SECRET = "made-up-7531"
@@ -40,11 +41,11 @@ def closure(word):
 )
 @pytest.mark.parametrize("section", ["env", "algorithm"])
 def test_an_object_is_recorded_without_its_values(section, value):
-    text = to_yaml(load_config("quickstart", [{f"{section}.kwargs.judge": [value]}]))
+    text = to_yaml(training_config("quickstart", [{f"{section}.kwargs.judge": [value]}]))
     assert "sha256=" in text
     assert SECRET not in text
     with pytest.raises(sayso.UsageError) as raised:
-        load_config("quickstart", [{"seed": value}])
+        training_config("quickstart", [{"seed": value}])
     assert SECRET not in str(raised.value)
 
 
@@ -63,7 +64,7 @@ def test_an_object_is_recorded_without_its_values(section, value):
     ],
 )
 def test_only_what_is_known_to_be_harmless_is_shared(settings):
-    assert "7531" not in json.dumps(shareable(recorded(load_config("quickstart", [settings]))))
+    assert "7531" not in json.dumps(shareable(recorded(training_config("quickstart", [settings]))))
 
 
 def test_an_old_runs_objects_are_shared_by_name():
@@ -75,7 +76,7 @@ def test_an_old_runs_objects_are_shared_by_name():
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
 def test_a_built_in_recipe_is_shared_whole_but_for_its_prompts(recipe):
-    tree = recorded(load_config(recipe))
+    tree = recorded(training_config(recipe))
     shared = shareable(tree)
     for each in (tree, shared):
         each["env"]["kwargs"].pop("prompts", None)

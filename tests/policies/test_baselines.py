@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import sayso
 from sayso.algorithms.ppo import ppo
-from sayso.config.loading import load_config
+from sayso.commands.train import training_config
 from sayso.distributed.group import Group
 from sayso.training.build import build_policy
 
@@ -96,7 +96,7 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, recipe):
 
 
 def test_only_the_embeddings_are_pretrained(t5_folder):
-    config = load_config("quickstart", [{"model.name": t5_folder, "model.pretrained": "embeddings"}])
+    config = training_config("quickstart", [{"model.name": t5_folder, "model.pretrained": "embeddings"}])
     model = build_policy(config, ppo(), Group.alone(), reference=False).lm.model
     saved = load_file(f"{t5_folder}/model.safetensors")
     for stack in (model.encoder, model.decoder):
@@ -111,7 +111,7 @@ def test_a_head_that_was_saved_apart_from_the_embeddings_starts_at_random(tmp_pa
     saved.lm_head.weight = torch.nn.Parameter(torch.randn_like(saved.lm_head.weight))  # as in flan-t5
     settings = {"model.name": tiny.save(tmp_path, saved, tok), "model.pretrained": "embeddings"}
     model = build_policy(
-        load_config("quickstart", [settings]), ppo(), Group.alone(), reference=False
+        training_config("quickstart", [settings]), ppo(), Group.alone(), reference=False
     ).lm.model
     assert torch.equal(model.shared.weight, saved.shared.weight)
     assert model.lm_head.weight.abs().max() <= 32**-0.5

@@ -55,7 +55,7 @@ def train(recipe: str | os.PathLike[str], *overrides: Override | list[str], **se
     return folder.path
 
 
-def training_config(recipe: str | os.PathLike[str], overrides: Sequence[Override]) -> Config:
+def training_config(recipe: str | os.PathLike[str], overrides: Sequence[Override] = ()) -> Config:
     """The settings of a recipe or a run folder under the overrides, with the output folder named."""
     path = loading.find_recipe(recipe)
     run = RunFolder(path.parent)

@@ -58,12 +58,6 @@ for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), None)
 
 
-def load_config(recipe: str | os.PathLike[str], overrides: Sequence[Override] = ()) -> Config:
-    """Read a built-in recipe or a YAML file, and apply the overrides and the environment's defaults."""
-    config = apply(read_yaml(find_recipe(recipe)), overrides)
-    return with_env_defaults(config, find_factory(config.env.id))
-
-
 def find_recipe(name: str | os.PathLike[str]) -> Path:
     built_in = {path.stem: path for path in RECIPES.glob("*.yaml")}
     for path in (built_in.get(str(name)), Path(name), Path(name, "config.yaml")):

@@ -155,7 +155,7 @@ class CheckpointConfig(Section):
     every: Natural = 10
     minutes: Positive | None = 10.0
     keep: Count = 1
-    on_interrupt: bool = True
+    on_interrupt: bool | Literal["auto"] = "auto"
 
 
 class EvalConfig(Section):

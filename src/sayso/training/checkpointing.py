@@ -9,6 +9,7 @@ from types import FrameType
 import torch
 from torch import Tensor
 
+from sayso.config.schema import CheckpointConfig
 from sayso.distributed.group import Group
 from sayso.distributed.tensors import copy_into, full_tensor, local_part
 from sayso.errors import UsageError
@@ -16,6 +17,15 @@ from sayso.policies.base import Policy
 from sayso.runs.checkpoints import WEIGHTS, Checkpoint
 from sayso.runs.identity import GO_ON
 from sayso.seeds import derive_seed
+
+MOST_COPIED_WEIGHTS = 300_000_000  # with Adam's moments, 3.6 GB
+
+
+def keeps_copy(policy: Policy, settings: CheckpointConfig) -> bool:
+    """Whether to hold the last completed update in memory, to save it after an interrupt."""
+    if settings.on_interrupt != "auto":
+        return settings.on_interrupt
+    return sum(tensor.numel() for tensor in policy.stored().values()) <= MOST_COPIED_WEIGHTS
 
 
 def copied(tensors: Mapping[str, Tensor], group: Group) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ from sayso.runs.folder import EPISODES, METRICS, RunFolder
 from sayso.seeds import derive_seed, training_seed
 from sayso.training import evaluation
 from sayso.training.build import Stage, build_stages, environment_count
-from sayso.training.checkpointing import copied, fingerprint, restore_weights, uninterrupted
+from sayso.training.checkpointing import copied, fingerprint, keeps_copy, restore_weights, uninterrupted
 from sayso.training.metrics import LearningCurve, Metrics, batch_metrics
 from sayso.training.optimizer import ScheduledOptimizer
 from sayso.types import Batch
@@ -54,6 +54,7 @@ class Trainer:
         self.update = 0  # completed so far
         self.steps = 0
         self.best: dict[str, Any] | None = None
+        self.keeps_copy = keeps_copy(policy, config.checkpoint)
         self.unsaved: Snapshot | None = None
         self.saved_at = time.monotonic()
 
@@ -155,7 +156,7 @@ class Trainer:
             self.folder.append(EPISODES, (episode_line(episode, self.update) for episode in batch.ended))
             self.folder.append(METRICS, [metrics])
         due = self.group.broadcast(self._checkpoint_due())
-        if not (due or self.config.checkpoint.on_interrupt):
+        if not (due or self.keeps_copy):
             return
         # The next update overwrites the weights, so an interrupt saves from this copy.
         self.unsaved = None
