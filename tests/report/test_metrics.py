@@ -31,6 +31,8 @@ def test_a_watcher_sees_the_policys_figures_or_none():
             "entropy",
         ),
         ({"entropy": [0.001] * 5}, 1, "entropy"),
+        ({"flat_groups": [1], "policy_return": [0]}, 1, "no signal"),
+        ({"cut_share": [0.4, 0.9, 0.5, 0.8]}, 2, "replies are cut"),
     ],
 )
 def test_a_fault_is_said_once_with_the_update_where_it_began(columns, update, words):
@@ -51,6 +53,7 @@ def test_a_solved_task_is_no_fault(name):
 
 def test_a_few_unlucky_updates_are_no_fault():
     assert not found(flat_groups=[1, 1, 1, 1, 0.5] * 3, cut_share=[0.9, 0.9, 0.2] * 5, mixed_groups=[0] * 15)
+    assert not found(flat_groups=[1, 0.5, 1], cut_share=[0.1, 0.2, 0.9])
 
 
 def test_a_task_that_was_solved_and_lost_is_a_fault():

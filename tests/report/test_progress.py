@@ -26,3 +26,14 @@ def test_findings_are_warnings_and_go_on_across_a_resume(tmp_path, caplog):
             show(line)
     assert len(caplog.messages) == 2
     assert caplog.messages[1].startswith("From update 1, groups give no signal")
+
+
+def test_a_short_run_is_warned_about_at_its_end(caplog):
+    with progress(0, 2) as show:
+        for line in updates([0.0, 0.0], flat_groups=1.0, cut_share=0.75):
+            show(line)
+        assert not caplog.messages
+    assert [message.split(", ")[1] for message in caplog.messages] == [
+        "groups give no signal",
+        "most replies are cut at the length limit: if they should finish",
+    ]

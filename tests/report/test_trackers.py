@@ -2,6 +2,7 @@ import json
 import sys
 
 import pytest
+from written_runs import updates, write_run
 
 from sayso import UsageError
 from sayso.report.trackers import check_trackers, open_trackers
@@ -20,6 +21,19 @@ def test_tensorboard_goes_on_from_the_checkpoint_with_no_update_doubled(tmp_path
     found = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert found.Tags()["scalars"] == ["loss"]
     assert [(each.step, each.value) for each in found.Scalars("loss")] == [(1, 1), (2, 2), (3, 3), (4, 4)]
+
+
+def test_success_stays_undefined_for_a_tracker_across_a_resume(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    lines = updates([0.0] * 3, policy_success=0.0)
+    lines[0] |= {"policy_return": 0.4, "policy_success": None, "has_success": False}
+    run = write_run(tmp_path / "run", lines[:2])
+    for first, logged in [(1, lines[:2]), (3, lines[2:])]:
+        with open_trackers(["tensorboard"], run, {}, first) as track:
+            for line in logged:
+                track(line)
+    found = events.EventAccumulator(str(run / "tensorboard")).Reload()
+    assert (len(found.Scalars("return")), "success" in found.Tags()["scalars"]) == (3, False)
 
 
 def wandb_records(path):

@@ -30,6 +30,20 @@ def watched(line: Mapping[str, Any]) -> Metrics:
     return shown
 
 
+class Watcher:
+    """Makes a run's lines `watched`, in order. Once success is undefined, it stays so.
+
+    Otherwise a batch whose returns all happen to be 0 would define it again.
+    """
+
+    def __init__(self, earlier: Iterable[Metrics] = ()) -> None:
+        self.has_success = all(line.get("has_success", True) for line in earlier)
+
+    def __call__(self, line: Metrics) -> Metrics:
+        self.has_success = self.has_success and line.get("has_success", True)
+        return watched(line | {"has_success": self.has_success})
+
+
 @dataclass(frozen=True)
 class Finding:
     update: int  # where it began
@@ -39,7 +53,7 @@ class Finding:
 def findings(lines: Iterable[Metrics]) -> list[Finding]:
     """The faults that a run's `watched` lines show, each once."""
     monitor = Monitor()
-    return [finding for line in lines for finding in monitor.add(line)]
+    return [finding for line in lines for finding in monitor.add(line)] + monitor.finish()
 
 
 class Monitor:
@@ -50,6 +64,7 @@ class Monitor:
         self._outcomes: deque[Metrics] = deque(maxlen=PATIENCE)  # the latest such lines
         self._peak_entropy = 0.0
         self._streaks: dict[str, list[int]] = {key: [] for key in _SENTENCES}  # a key leaves once it is found
+        self._first: dict[str, list[Metrics]] = {key: [] for key in _SENTENCES}  # up to PATIENCE lines
 
     def add(self, line: Metrics) -> list[Finding]:
         if "return" in line:
@@ -58,12 +73,26 @@ class Monitor:
         self._peak_entropy = max(self._peak_entropy, line.get("entropy", 0.0))
         found = []
         for key in [key for key in self._streaks if key in line]:
+            self._first[key] = [*self._first[key], line][:PATIENCE]
             faulty = self._is_faulty(key, line[key])
             streak = self._streaks[key] = [*self._streaks[key], int(line["update"])] if faulty else []
             if len(streak) >= (1 if key == "mixed_groups" else PATIENCE):
-                found.append(Finding(streak[0], _SENTENCES[key].format(update=streak[0])))
-                del self._streaks[key]
+                found.append(self._report(key, streak[0]))
         return found
+
+    def finish(self) -> list[Finding]:
+        """The findings of a run too short to show a fault PATIENCE times. It is judged by its means."""
+        found = []
+        for key in list(self._streaks):
+            lines = self._first[key]
+            if 0 < len(lines) < PATIENCE and self._is_faulty(key, fmean(line[key] for line in lines)):
+                began = next(line["update"] for line in lines if self._is_faulty(key, line[key]))
+                found.append(self._report(key, int(began)))
+        return found
+
+    def _report(self, key: str, update: int) -> Finding:
+        del self._streaks[key]
+        return Finding(update, _SENTENCES[key].format(update=update))
 
     def _is_faulty(self, key: str, value: float) -> bool:
         if key == "mixed_groups":

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from sayso.report.metrics import Metrics, Monitor, watched
+from sayso.report.metrics import Finding, Metrics, Monitor, Watcher
 from sayso.report.runs import read_metrics
 
 SHOWN = ("success", "return", "loss", "kl", "eval_success", "eval_return")
@@ -24,28 +24,24 @@ def progress(done: int, updates: int, folder: Path | None = None) -> Iterator[Ca
     columns = TextColumn("training"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=console, speed_estimate_period=3600)
     task = bar.add_task("", total=updates, completed=done)
-    monitor = Monitor()
-    has_success = True
-
-    def read(metrics: Metrics) -> Metrics:
-        nonlocal has_success  # A later batch whose returns all happen to be 0 does not define success.
-        has_success = has_success and metrics.get("has_success", True)
-        return watched(metrics | {"has_success": has_success})
-
-    def warn(line: Metrics) -> None:
-        for finding in monitor.add(line):
-            logging.getLogger("sayso").warning(finding.sentence)
+    monitor, watch = Monitor(), Watcher()
 
     def show(metrics: Metrics) -> None:
-        line = read(metrics)
+        line = watch(metrics)
         print(_line(line, updates), flush=True)  # A live bar redirects this, and stays below it.
-        warn(line)
+        _warn(monitor.add(line))
         bar.update(task, completed=line["update"])
 
     for earlier in read_metrics(folder)[:done] if folder else ():
-        warn(read(earlier))
+        _warn(monitor.add(watch(earlier)))
     with bar if console.is_terminal else nullcontext():
         yield show
+    _warn(monitor.finish())
+
+
+def _warn(findings: list[Finding]) -> None:
+    for finding in findings:
+        logging.getLogger("sayso").warning(finding.sentence)
 
 
 def _line(metrics: Metrics, updates: int) -> str:

@@ -11,7 +11,8 @@ from typing import Any
 
 from sayso.errors import UsageError
 from sayso.files import write_file, writing
-from sayso.report.metrics import watched
+from sayso.report.metrics import Watcher
+from sayso.report.runs import read_metrics
 
 Track = Callable[[dict[str, Any]], None]
 
@@ -33,6 +34,7 @@ def open_trackers(
 
     `config` leaves the machine as it is, so it must hold only shareable settings.
     """
+    watch = Watcher(read_metrics(folder)[: first_update - 1])
     with ExitStack() as stack:
         with writing(folder):
             trackers = [
@@ -42,7 +44,7 @@ def open_trackers(
 
         def track(metrics: dict[str, Any]) -> None:
             numbers = {
-                name: value for name, value in watched(metrics).items() if isinstance(value, int | float)
+                name: value for name, value in watch(metrics).items() if isinstance(value, int | float)
             }
             for tracker in trackers:
                 tracker(numbers)
