@@ -50,17 +50,6 @@ LIMITS = {
 }
 EPISODES = 2  # of `sayso eval` and `sayso generalise`
 
-BROKEN_EXAMPLES = {
-    "docs/environments.md": 'the block that is run as parity.py lacks title="parity.py"',
-    "docs/report.md": "no example trains the runs that the commands read",
-}
-
-
-def every_page(broken):
-    """The pages as parameters. Those in `broken` must fail, until they are taken out of it."""
-    marks = {page: pytest.mark.xfail(reason=reason, strict=True) for page, reason in broken.items()}
-    return [pytest.param(page, marks=marks.get(page, ())) for page in PAGES]
-
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
@@ -147,7 +136,7 @@ def run_page(page):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("folder", "small_training")
-@pytest.mark.parametrize("page", every_page(BROKEN_EXAMPLES))
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run(page):
     run_page(ROOT / page)
 
