@@ -3,6 +3,8 @@
 import gymnasium as gym
 
 from sayso.envs import babyai
+from sayso.envs.answers import final_answer
+from sayso.envs.arithmetic import calculator
 from sayso.envs.batch import EnvBatch, check
 from sayso.envs.contract import EVALUATION_SEEDS, Outcome, Reply, View
 from sayso.envs.factory import make
@@ -16,7 +18,9 @@ __all__ = [
     "Reply",
     "View",
     "babyai",
+    "calculator",
     "check",
+    "final_answer",
     "get_prompt",
     "make",
 ]
