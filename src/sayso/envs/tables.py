@@ -1,65 +1,112 @@
-"""Rows of data from a list, a text, CSV or JSON file, or a `datasets` table."""
+"""Rows of data from a list, a file, a folder, or a data set of the Hub."""
 
-import csv
-import io
+import gzip
 import itertools
 import json
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from sayso.envs.contract import SURROGATE, show
-from sayso.errors import UsageError, blame
+from sayso.envs.spreadsheets import fold, read_csv
+from sayso.errors import UsageError, blame, suggest
 from sayso.importing import import_extra
 
 MAX_BYTES = 2**30
-_LINES_TO_HEADER = 20
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"
+_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+_DATA_SET = re.compile(r"(?P<name>.+?)(?::(?P<config>[\w.-]+))?(?:@(?P<split>[^@/\\]+))?", re.DOTALL)
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 _Records = Iterator[tuple[str, Any]]  # where a record stands ("line 3"), and the record
 
 
-def read_rows(source: Any, column: str | tuple[str, ...] = "prompt") -> list[dict[str, Any]]:
+def read_rows(
+    source: Any, column: str | tuple[str, ...] = "prompt", renamed: Mapping[str, str] | None = None
+) -> list[dict[str, Any]]:
     """Every row that is not empty. Each has a value under `column`, or under one of several names.
 
-    Names match in any letter case, and come back as they were asked for. Bare text gets the first name.
+    Names match in any letter case, and come back as they were asked for. A name with dots reaches into a
+    nested column. Bare text gets the first name. `renamed` maps a new name to the column that takes it.
     """
-    names = (column,) if isinstance(column, str) else tuple(column)
-    is_path = isinstance(source, str | os.PathLike)
-    with blame(str(source)[:200] if is_path else "the data"):
-        records = _read_path(Path(source).expanduser(), names) if is_path else _read_object(source)
-        rows = [_to_row(place, record, names) for place, record in records if not _is_empty(record)]
+    names, renamed = (column,) if isinstance(column, str) else tuple(column), renamed or {}
+    is_named = isinstance(source, str | os.PathLike)
+    with blame(str(source)[:200] if is_named else "the data"):
+        records = _read_named(str(source), (*names, *renamed.values())) if is_named else _read_object(source)
+        rows = [_to_row(place, record, names, renamed) for place, record in records if not _is_empty(record)]
         if not rows:
             raise UsageError("it is empty: there is no row of data.")
     return rows
+
+
+def split_name(source: str) -> tuple[str, str | None, str | None]:
+    """The three parts of NAME[:CONFIG][@SPLIT]. A path that exists is taken whole."""
+    parts = None if os.path.exists(os.path.expanduser(source)) else _DATA_SET.fullmatch(source)
+    return (parts["name"], parts["config"], parts["split"]) if parts else (source, None, None)
+
+
+def show_names(names: Iterable[Any]) -> str:
+    return ", ".join(repr(str(name)[:40]) for name in itertools.islice(names, 20))
+
+
+# From a record to a row
+
+
+def _to_row(place: str, record: Any, names: tuple[str, ...], renamed: Mapping[str, str]) -> dict[str, Any]:
+    if half := _surrogate_in(record):
+        raise UsageError(f"{place} holds {half!a}, which is half of a character. Remove it.")
+    if isinstance(record, str):
+        return {names[0]: record}
+    if isinstance(record, list) and all(isinstance(each, Mapping) and "role" in each for each in record):
+        return {"messages" if "messages" in names else names[0]: record}
+    if not isinstance(record, Mapping):
+        raise UsageError(f"{place} must be a string or an object with named fields, not {show(record)}.")
+    taken = {fold(old) for old in renamed.values()}
+    row = {str(key): value for key, value in record.items() if fold(key) not in taken}
+    for new, old in renamed.items():
+        if not (found := _cells(place, record, old)):
+            raise UsageError(f"{place} has no column {old!r}. It has {show_names(_paths(record))}.")
+        row[new] = found[0]
+    for name in names:
+        if name not in row and (found := _cells(place, row, name)):
+            row = {name if fold(key) == fold(name) else key: value for key, value in row.items()}
+            row[name] = found[0]
+    either = " or ".join(map(repr, names))
+    if not any(name in row for name in names):
+        raise UsageError(f"{place} has no column {either}. It has {show_names(_paths(record))}.")
+    if all(_is_empty(row.get(name)) for name in names):
+        raise UsageError(f"{place} has nothing in its column {either}.")
+    return row
+
+
+def _cells(place: str, record: Any, name: str) -> list[Any]:
+    """The value under a name, such as `question` or `turns.0.text`, in a list that is empty without one."""
+    if isinstance(record, list):
+        record = {str(at): each for at, each in (*enumerate(record), *enumerate(record, -len(record)))}
+    if not isinstance(record, Mapping):
+        return []
+    keys = [name] if name in record else [key for key in record if fold(key) == fold(name)]
+    if len(keys) > 1:
+        raise UsageError(f"{place} has the column {name!r} twice: {show_names(keys)}.")
+    if keys or "." not in name:
+        return [record[key] for key in keys]
+    outer, _, inner = name.partition(".")
+    return [cell for part in _cells(place, record, outer) for cell in _cells(place, part, inner)]
+
+
+def _paths(record: Mapping[Any, Any]) -> Iterator[str]:
+    """The names of a record's columns, with those of nested ones."""
+    for key, value in record.items():
+        nested = isinstance(value, Mapping) and value
+        yield from (f"{key}.{inner}" for inner in _paths(value)) if nested else [key]
 
 
 def _is_empty(value: Any) -> bool:
     if isinstance(value, Mapping | list):
         return all(map(_is_empty, value.values() if isinstance(value, Mapping) else value))
     return value is None or (isinstance(value, str) and not value.strip())
-
-
-def _fold(name: Any) -> str:
-    return str(name).strip().casefold()
-
-
-def _to_row(place: str, record: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    if half := _surrogate_in(record):
-        raise UsageError(f"{place} holds {half!a}, which is half of a character. Remove it.")
-    if isinstance(record, str):
-        return {names[0]: record}
-    if not isinstance(record, Mapping):
-        raise UsageError(f"{place} must be a string or an object with named fields, not {show(record)}.")
-    asked = {_fold(name): name for name in names if name not in record}
-    row = {asked.get(_fold(key), str(key)): value for key, value in record.items()}
-    if not any(name in row for name in names):
-        raise UsageError(f"{place} has no column {_either(names)}. It has {show_names(record)}.")
-    if all(_is_empty(row.get(name)) for name in names):
-        raise UsageError(f"{place} has nothing in its column {_either(names)}.")
-    return row
 
 
 def _surrogate_in(value: Any) -> str | None:
@@ -69,12 +116,7 @@ def _surrogate_in(value: Any) -> str | None:
     return next(filter(None, map(_surrogate_in, parts)), None)
 
 
-def _either(names: tuple[str, ...]) -> str:
-    return " or ".join(map(repr, names))
-
-
-def show_names(names: Iterable[Any]) -> str:
-    return ", ".join(repr(str(name)[:40]) for name in itertools.islice(names, 20))
+# Lists, and the tables of `datasets`
 
 
 def _read_object(source: Any) -> _Records:
@@ -86,37 +128,117 @@ def _read_object(source: Any) -> _Records:
         raise UsageError('give a pandas frame as frame.to_dict("records").')
     if not isinstance(source, Iterable) or isinstance(source, bytes | set | frozenset):
         raise UsageError(f"give a list, a file's path or a datasets table, not {show(source)}.")
-    return ((f"row {number}", record) for number, record in enumerate(source, 1))
+    features = getattr(source, "features", None)
+    return ((f"row {number}", _unfilled(record, features)) for number, record in enumerate(source, 1))
 
 
-def _read_path(path: Path, names: tuple[str, ...]) -> _Records:
-    if not os.path.exists(path):
-        raise UsageError("there is no such file or folder.")
-    if path.is_dir():
-        if not any((path / marker).exists() for marker in ("state.json", "dataset_dict.json")):
-            raise UsageError("this folder holds no table from the save_to_disk of datasets.")
-        return _read_object(import_extra("datasets", "datasets").load_from_disk(str(path)))
-    suffix = path.suffix.lower()
-    if suffix not in (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json"):
-        raise UsageError("a file's name must end in .txt, .csv, .tsv, .jsonl or .json.")
+def _unfilled(value: Any, feature: Any, in_chat: bool = False) -> Any:
+    """Remove the nulls with which Arrow gives all messages, calls and tools the same fields.
+
+    A chat template would print them, or take a message with `tool_calls: None` for a call.
+    """
+    if isinstance(value, list) and hasattr(feature, "feature"):
+        return [_unfilled(each, feature.feature, in_chat) for each in value]
+    if not (isinstance(value, dict) and isinstance(feature, dict)):
+        return value
+    in_chat = in_chat or feature.keys() >= {"role", "content"} or feature.keys() >= {"from", "value"}
+    return {
+        key: _unfilled(each, feature.get(key), in_chat or key == "tools")
+        for key, each in value.items()
+        if each is not None or not in_chat
+    }
+
+
+def _read_named(source: str, names: tuple[str, ...]) -> _Records:
+    name, config, split = split_name(source)
+    path = Path(os.path.expanduser(name))
+    if name and os.path.isdir(path):
+        return _read_data_set(os.path.abspath(path), config, split)
+    if os.path.isfile(path):
+        if config or split:
+            raise UsageError("a file has neither configs nor splits.")
+        return _read_file(path, names)
+    if _HUB_NAME.fullmatch(name) and not name.lower().endswith((*_SUFFIXES, ".gz")):
+        return _read_data_set(name, config, split)
+    raise UsageError("there is no such file or folder. A data set of the Hub is named OWNER/NAME.")
+
+
+def _read_data_set(name: str, config: str | None, split: str | None) -> _Records:
+    datasets = import_extra("datasets", "datasets")
+    is_saved = any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json"))
+    try:
+        table = (
+            datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name, config, split=split)
+        )
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        cause = " ".join(str(error.__cause__ or error).partition("Example of usage")[0].split())
+        if "Config name is missing" in cause:
+            raise UsageError(f"{cause}. Name it as {name}:CONFIG.") from error
+        what = "this folder" if os.path.isdir(name) else "there is no such folder, and the Hub's data set"
+        raise UsageError(f"{what} cannot be read: {cause}") from error
+    if is_saved and (config or (split and not isinstance(table, Mapping))):
+        raise UsageError(f"this saved table has no {'configs' if config else 'splits'}.")
+    if isinstance(table, Mapping):
+        split = split or ("train" if len(table) > 1 else next(iter(table), "train"))
+        if split not in table:
+            hint = suggest(split, table) or f" It has {show_names(table)}."
+            raise UsageError(f"it has no split {split!r}.{hint} Name one as {name}@SPLIT.")
+        table = table[split]
+    if hasattr(table, "data"):
+        _check_size(table.data.nbytes)
+    return _read_object(table)
+
+
+# Files
+
+
+def _read_file(path: Path, names: tuple[str, ...]) -> _Records:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in _SUFFIXES:
+        raise UsageError("a file's name must end in .txt, .csv, .tsv, .jsonl, .json or .parquet.")
+    if suffix == ".parquet":
+        return _read_parquet(path)
     text = _read_text(path)
     if suffix in (".csv", ".tsv"):
-        return _read_csv(text, names)
-    if suffix != ".txt" and text.lstrip().startswith(("[", "{\n")):  # one value over several lines
+        return read_csv(text, names, path.name)
+    is_one_value = text.lstrip().startswith(("[", "{\n")) and not re.match(r"\s*\[.*\] *\n\s*\[", text)
+    if suffix != ".txt" and is_one_value:
         return _read_object(_parse_json(text, first_line=1))
     lines = ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     return ((f"line {at}", line if suffix == ".txt" else _parse_json(line, at)) for at, line in lines)
 
 
-def _read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_BYTES:
-        raise UsageError("it is larger than 1 GiB. Give a part of it.")
+def _read_parquet(path: Path) -> _Records:
+    datasets, parquet = (import_extra(module, "datasets") for module in ("datasets", "pyarrow.parquet"))
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        with parquet.ParquetFile(path) as file:
+            _check_size(sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)))
+            table = file.read()
+    except UsageError:
+        raise
+    except (OSError, ValueError) as error:
+        raise UsageError(f"it cannot be read as Parquet: {error}") from error
+    _check_size(table.nbytes)
+    # `datasets` decodes the columns that it stored as JSON. Without a fingerprint it would hash the table.
+    return _read_object(datasets.Dataset(table, fingerprint="unused"))
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise UsageError("it is larger than 1 GiB. Give a part of it.")
+
+
+def _read_text(path: Path) -> str:
+    _check_size(path.stat().st_size)
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
     except UnicodeDecodeError as error:
         raise UsageError(f"it is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
-    except OSError as error:
-        raise UsageError(f"it cannot be read: {error.strerror}.") from error
+    except (OSError, EOFError) as error:
+        raise UsageError(f"it cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+    _check_size(len(text))
     if "\0" in text:
         raise UsageError("it holds NUL characters, so it is not UTF-8 text. Save it as UTF-8.")
     if text.lstrip().startswith("```") and text.rstrip().endswith("\n```"):
@@ -125,71 +247,15 @@ def _read_text(path: Path) -> str:
 
 
 def _parse_json(text: str, first_line: int) -> Any:
+    def once_each(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(fields)) < len(fields):
+            ((twice, _),) = Counter(key for key, _ in fields).most_common(1)
+            place = "an object" if "\n" in text or text[0] == "[" else f"line {first_line}"
+            raise UsageError(f"{place} has the field {twice!r} twice.")
+        return found
+
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=once_each)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise UsageError(f"line {line} is not valid JSON: {error.msg}, column {error.colno}.") from error
-
-
-def _read_csv(text: str, names: tuple[str, ...]) -> _Records:
-    lines = io.StringIO(text).readlines()
-    if not text.strip():
-        return
-    start, separator = _find_header(lines, names)
-    records = _split(lines, start, separator)
-    _, header = next(records)
-    named = [_fold(name) for name in header if name]
-    if twice := [name for name in named if named.count(name) > 1]:
-        raise UsageError(f"its header has the column {twice[0]!r} twice.")
-    place, row = "", {}
-    for line, cells in records:
-        if any(cells[max(at for at, name in enumerate(header) if name) + 1 :]):
-            raise UsageError(f"{line} has more cells than the header. Quote text that holds {separator!r}.")
-        if cells == header:
-            raise UsageError(f"{line} repeats the header. Remove it.")
-        if any(cells):
-            place, pairs = line, itertools.zip_longest(header, cells, fillvalue="")
-            row = {name: cell for name, cell in pairs if name}
-            yield place, row
-    if _fold(next(iter(row.values()), "")).rstrip(":") in ("total", "totals", "grand total"):
-        raise UsageError(f"{place} looks like a spreadsheet's total. Remove it, or move it up if it is data.")
-
-
-def _find_header(lines: list[str], names: tuple[str, ...]) -> tuple[int, str]:
-    """The first line with a wanted column, and the separator that gives that line the most cells."""
-    wanted = set(map(_fold, names))
-    found = []
-    for at, line in enumerate(lines[:_LINES_TO_HEADER]):
-        if not line.strip(_SEPARATORS + " \n"):
-            continue
-        # In a file of one column, a comma is part of the text.
-        splits = {each: _cells(line[:10_000], each) for each in _NO_SEPARATOR + _SEPARATORS}
-        fits = [each for each, cells in splits.items() if wanted & set(map(_fold, cells))]
-        if fits:
-            separator = max(fits, key=lambda each: len(splits[each]))
-            found.append((at, separator))
-            # A lone "Prompt" may be a title, with the real header next.
-            if sum(map(bool, splits[separator])) > 1:
-                break
-        elif found:
-            break
-    if not found:
-        first = next(line for line in lines if line.strip()).strip()
-        raise UsageError(f"it has no column {_either(names)}. Its first line is {first[:200]!r}.")
-    return found[-1]
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-
-
-def _split(lines: list[str], start: int, separator: str) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    line = start + 1
-    try:
-        for cells in reader:
-            yield f"line {line}", [cell.strip() for cell in cells]
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(f"line {line} is not valid CSV: {error}. Check its quotes.") from error
