@@ -7,6 +7,7 @@ import pytest
 from sayso import UsageError
 from sayso.envs import tables
 from sayso.envs.tables import read_rows
+from sayso.envs.tasks import built_in_rows
 
 ROWS = [{"prompt": "Hello, world", "answer": "1"}, {"prompt": "Café", "answer": "2"}]
 JSON_ROWS = '{"prompt": "Hello, world", "answer": "1"}', '{"Prompt": "Café", "answer": "2"}'
@@ -120,6 +121,10 @@ def test_conversations_without_a_column_or_in_a_cell(write):
         assert read_rows(source) == [{"prompt": talk}] * 2
     assert read_rows([talk], ("text", "messages")) == [{"messages": talk}]
     assert read_rows(write("a.csv", f'prompt,n\n"{cell}",1')) == [{"prompt": talk, "n": "1"}]
+
+
+def test_a_built_in_table_stands_for_a_file():
+    assert read_rows("sayso:lookup") == built_in_rows("sayso:lookup")
 
 
 def test_nested_and_renamed_columns(write):

@@ -12,6 +12,7 @@ from typing import Any
 
 from sayso.envs.contract import SURROGATE, show
 from sayso.envs.spreadsheets import fold, read_csv
+from sayso.envs.tasks import PREFIX, built_in_rows
 from sayso.errors import UsageError, blame, suggest
 from sayso.importing import import_extra
 
@@ -150,6 +151,8 @@ def _unfilled(value: Any, feature: Any, in_chat: bool = False) -> Any:
 
 
 def _read_named(source: str, names: tuple[str, ...]) -> _Records:
+    if source.startswith(PREFIX):
+        return _read_object(built_in_rows(source))
     name, config, split = split_name(source)
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
