@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -78,6 +79,63 @@ def test_a_source_of_the_users_own_chooses_what_is_learned(gpt2_folder, tmp_path
     run = runs.train(tmp_path, gpt2_folder, "algorithm.name=toy_envs:own")
     assert seen == [2, 2]
     assert [line["steps"] for line in runs.metrics(run)] == [12, 24]
+
+
+class Counting(Groups):
+    """Keeps a list of its own, and does not call its parent's `state` or `restore`."""
+
+    def __init__(self, runner, config):
+        super().__init__(runner, config)
+        self.sizes = []
+
+    def collect(self, update):
+        batch = super().collect(update)
+        self.sizes.append(len(batch.episodes))
+        if update == int(os.environ.get("FAILING_UPDATE", -1)):
+            raise KeyboardInterrupt
+        return replace(batch, episodes=batch.episodes[: 2 * len(self.sizes)])
+
+    def state(self):
+        return {"sizes": self.sizes}
+
+    def restore(self, state):
+        self.sizes = state["sizes"]
+
+
+def train_own(algorithm, folder, model, monkeypatch, **settings):
+    monkeypatch.setattr("toy_envs.own", lambda: algorithm, raising=False)
+    return runs.train(folder, model, "algorithm.name=toy_envs:own", settings)
+
+
+def test_an_interrupted_source_of_the_users_own_resumes_exactly(gpt2_folder, tmp_path, monkeypatch):
+    algorithm = sayso.Algorithm(grpo_advantages, source=Counting)
+    whole = train_own(algorithm, tmp_path / "whole", gpt2_folder, monkeypatch, updates=3)
+    monkeypatch.setenv("FAILING_UPDATE", "1")
+    with pytest.raises(KeyboardInterrupt):
+        train_own(algorithm, tmp_path / "cut", gpt2_folder, monkeypatch, updates=3)
+    monkeypatch.delenv("FAILING_UPDATE")
+    resumed = train_own(algorithm, tmp_path / "cut", gpt2_folder, monkeypatch, updates=3)
+    assert runs.outcome(resumed) == runs.outcome(whole)
+
+
+def test_a_state_that_is_no_json_is_refused_before_the_first_update(gpt2_folder, tmp_path, monkeypatch):
+    source = type("Sets", (Groups,), {"state": lambda self: {"seen": set()}})
+    with pytest.raises(sayso.UsageError, match=r"state\(\) of Sets, which must be JSON"):
+        train_own(sayso.Algorithm(grpo_advantages, source=source), tmp_path, gpt2_folder, monkeypatch)
+    assert not runs.metrics(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["update", "return", "loss", "grad_norm", "lr", "kl"])
+def test_a_statistic_is_logged_or_refused_but_never_lost(name, gpt2_folder, tmp_path, monkeypatch):
+    def loss(moves, settings):
+        return sayso.Loss(-moves.logprobs.sum(), len(moves.step), {name: (7, 1)})
+
+    algorithm = sayso.Algorithm(grpo_advantages, loss, reference=True)
+    if name == "kl":
+        assert runs.metrics(train_own(algorithm, tmp_path, gpt2_folder, monkeypatch))[0]["kl"] == 7
+        return
+    with pytest.raises(sayso.UsageError, match=f"statistic '{name}', which sayso logs itself"):
+        train_own(algorithm, tmp_path, gpt2_folder, monkeypatch)
 
 
 def test_sums_and_means_by_an_index():

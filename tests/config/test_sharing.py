@@ -76,7 +76,7 @@ def test_an_old_runs_objects_are_shared_by_name():
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
 def test_a_built_in_recipe_is_shared_whole_but_for_its_prompts(recipe):
-    tree = recorded(training_config(recipe))
+    tree = recorded(training_config(recipe, ["output=run"]))
     shared = shareable(tree)
     for each in (tree, shared):
         each["env"]["kwargs"].pop("prompts", None)

@@ -34,7 +34,7 @@ class Moves:
     advantages: Tensor
     returns: Tensor  # the value's target: the old value plus the advantage before whitening
     reference_logprobs: Tensor  # 0 without a reference
-    step: Tensor  # numbered through the update
+    step: Tensor  # the number of its environment step, which for a written action is one reply
     episode: Tensor  # its place among the episodes that `advantages` was given
     group: Tensor  # that episode's `group`
     limit: Tensor  # the most moves that its step may have: `policy.max_new_tokens`, or 1 for a choice
@@ -60,15 +60,17 @@ class Algorithm:
 
     Attributes:
         advantages: gives each episode one number, or a list with one for each of its moves.
-        loss: gives each move a loss, [M]. Or it gives a `Loss`, with a divisor and statistics of its own.
+        loss: gives each move a loss, [M]. Or it gives a `Loss`: a sum, its divisor and statistics.
         source: "groups" of whole episodes from one seed, "segments" of `algorithm.steps` steps,
             "demonstrations" from `data.path` or the environment's expert, or what builds a `Source`.
         critic: whether the model gets a value head. Its advantages are whitened, and hold the KL penalty.
         reference: whether to load the reference even where `algorithm.kl` is 0.
         together: what one call of the loss always sees whole, on any number of workers.
         average: whether every "move" weighs the same in the loss, or every "step" however long it is.
+            A `Loss` is already summed, so there it applies only to the entropy bonus and the KL penalty.
         check: refuses settings before the model loads.
-        policy, learner: replace sayso's own classes, for Q-learning.
+        policy: replaces `LanguagePolicy`, to add heads or to guide sampling as ILQL does.
+        learner: replaces `PolicyLearner`, for an update that is no policy gradient.
     """
 
     advantages: Callable[[Sequence[Episode], AlgorithmConfig], Iterable[float | Sequence[float]]]

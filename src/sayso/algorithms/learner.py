@@ -65,6 +65,7 @@ class PolicyLearner(Learner):
         episodes = self._prepare(episodes)
         steps = [step for episode in episodes for step in episode.steps]
         recorded = self._recorded_moves(episodes)
+        # For each step: its moves' rows in `recorded`, and a label shared by the steps that stay together.
         rows = torch.arange(len(recorded.step)).split([step.decision.moves for step in steps])
         labels = getattr(recorded, self.algorithm.together)[[int(own[0]) for own in rows]].tolist()
 
@@ -82,7 +83,7 @@ class PolicyLearner(Learner):
             # On leaving, it has summed over the workers, divided, clipped and stepped.
             reports.append(gradient_step.stats)
 
-        stats = mean_stats(reports, update) | self._adapt_kl_weight(steps)
+        stats = self._adapt_kl_weight(steps) | mean_stats(reports, update)
         if "ratio_error" in stats:
             stats["first_ratio_error"] = reports[0]["ratio_error"]
         if self.algorithm.critic:
@@ -156,6 +157,8 @@ class PolicyLearner(Learner):
             loss = Loss((weights * found).sum(), count) if isinstance(found, Tensor) else as_loss(found)
             if moves.logprobs.requires_grad and loss.count and not loss.total.requires_grad:
                 raise UsageError("it has no gradient. Compute it from moves.logprobs.")
+            if taken := loss.stats.keys() & {"loss", "grad_norm", "skipped"}:
+                raise UsageError(f"it has a statistic {min(taken)!r}, which sayso logs itself. Rename it.")
         # With a critic, the KL penalty is part of the rewards.
         kl_weight = 0.0 if self.algorithm.critic else self.settings.kl
         regularisers = kl_weight * outputs.kl - self.settings.entropy * outputs.entropy

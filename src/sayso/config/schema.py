@@ -57,6 +57,7 @@ class EnvConfig(Section):
     kwargs: dict[str, Any] = {}
     count: Annotated[int, Field(ge=1, le=65_536)] = 32
     parallel: bool = False
+    concurrency: Count = 256
     reward_scale: Positive = 1.0
     max_steps: Count = 10_000
 
@@ -127,6 +128,14 @@ class AlgorithmConfig(Section):
         return self
 
 
+class RolloutConfig(Section):
+    lag: Annotated[int, Field(ge=0, le=64)] = 0
+    # Never stored: a URL may hold a password, and no folder may say which host is contacted.
+    server: Text | None = Field(default=None, exclude=True)
+    max_ratio: Annotated[float, Field(ge=1)] = 2.0
+    max_gap: Positive = 0.2
+
+
 class DataConfig(Section):
     path: Text | None = None
     batch: Count = 64
@@ -193,6 +202,7 @@ class Config(Section):
     prompt: PromptConfig = PromptConfig()
     policy: PolicyConfig = PolicyConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    rollout: RolloutConfig = RolloutConfig()
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -204,7 +214,12 @@ class Config(Section):
 def known_keys() -> list[str]:
     """Every setting, by its dotted key."""
     keys = [key for key, _ in flatten(Config().model_dump())]
-    return [*keys, "accept_changes", *(f"model.lora.{name}" for name in LoraConfig.model_fields)]
+    return [
+        *keys,
+        "accept_changes",
+        "rollout.server",
+        *(f"model.lora.{name}" for name in LoraConfig.model_fields),
+    ]
 
 
 def template_of(config: Config) -> str:

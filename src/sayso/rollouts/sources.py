@@ -1,5 +1,6 @@
 """Where an update's episodes come from: fixed segments, whole episodes in groups, or a replay buffer."""
 
+import json
 import random
 from abc import ABC, abstractmethod
 from collections import deque
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from sayso.config.schema import Config
+from sayso.errors import blame
 from sayso.rollouts.records import Json
 from sayso.rollouts.runner import OpenEpisode, RolloutRunner
 from sayso.seeds import derive_seed, training_seed
@@ -16,7 +18,8 @@ from sayso.types import Batch, Episode
 class Source(ABC):
     """Collects the episodes of each update. Every worker makes the same calls, and gets the same batch."""
 
-    needs_whole_group = True  # of environments, which `env.count` is then raised to
+    needs_whole_group = True  # whether `env.count` must be at least `algorithm.group_size`
+    on_policy = True  # False if its episodes are not those that the policy has just played
     has_choices = True  # False where it is known to hold written actions alone
 
     def __init__(self, runner: RolloutRunner, config: Config) -> None:
@@ -35,6 +38,28 @@ class Source(ABC):
         """Take back what `state` gave."""
 
 
+def source_state(source: Source) -> Json:
+    """A copy of a source's state. That of the class which the user's extends is kept as well."""
+    parent = _sayso_class(source)
+    if type(source) is parent:
+        return source.state()
+    with blame(f"the state() of {type(source).__name__}, which must be JSON,"):
+        return {"parent": parent.state(source), "own": json.loads(json.dumps(source.state()))}
+
+
+def restore_source(source: Source, state: Json) -> None:
+    """Take back what `source_state` gave."""
+    parent = _sayso_class(source)
+    parent.restore(source, state.get("parent", state))
+    if type(source).restore is not parent.restore:
+        with blame(f"the restore() of {type(source).__name__}"):
+            source.restore(state["own"])
+
+
+def _sayso_class(source: Source) -> type[Source]:
+    return next(each for each in type(source).__mro__ if each.__module__.startswith("sayso."))
+
+
 class Segments(Source):
     """Every environment takes `algorithm.steps` steps, and its episode goes on in the next update."""
 
@@ -43,7 +68,7 @@ class Segments(Source):
     def __init__(self, runner: RolloutRunner, config: Config) -> None:
         super().__init__(runner, config)
         self.open: dict[int, OpenEpisode] = {}  # by environment
-        self.begun = [0] * runner.envs.count
+        self.begun = [0] * runner.envs.count  # episodes so far in each, from which the next seed follows
 
     def collect(self, update: int) -> Batch:
         starts = {index: len(episode.steps) for index, episode in self.open.items()}
@@ -59,10 +84,11 @@ class Segments(Source):
         return Batch(played, played, ended)
 
     def state(self) -> Json:
-        return {"begun": list(self.begun), "games": [self.open[index].state() for index in sorted(self.open)]}
+        episodes = [self.open[index].state() for index in sorted(self.open)]
+        return {"begun": list(self.begun), "games": episodes}  # the stored format's name for open episodes
 
     def restore(self, state: Json) -> None:
-        self.begun = state["begun"]
+        self.begun = list(state["begun"])
         self.open = {episode.index: episode for episode in self.runner.replay(state["games"])}
 
     def _start_idle_environments(self) -> None:
@@ -84,7 +110,7 @@ class Groups(Source):
         super().__init__(runner, config)
         self.size = config.algorithm.group_size
         self.count = runner.envs.count // self.size * self.size  # episodes in a round
-        self.begun = 0  # groups so far
+        self.begun = 0  # groups so far, from which the next seed follows
 
     def collect(self, update: int) -> Batch:
         played: list[Episode] = []
@@ -117,6 +143,8 @@ class Groups(Source):
 class Replay(Segments):
     """Plays segments, keeps steps of the episodes that ended, and draws each update's from those."""
 
+    on_policy = False
+
     def __init__(self, runner: RolloutRunner, config: Config) -> None:
         super().__init__(runner, config)
         self.memories: deque[Json] = deque(maxlen=config.algorithm.replay.size)
@@ -148,4 +176,4 @@ class Replay(Segments):
 
     def restore(self, state: Json) -> None:
         super().restore(state)
-        self.memories.extend(state["memories"])
+        self.memories = deque(state["memories"], self.memories.maxlen)

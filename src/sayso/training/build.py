@@ -70,7 +70,9 @@ def build_stages(
 
     def stage(start: int, algorithm: Algorithm, config: Config) -> Stage:
         learner = (algorithm.learner or PolicyLearner)(runner.policy, optimizer, algorithm, config)
-        return Stage(start, algorithm.make_source(runner, config), learner)
+        if not isinstance(source := algorithm.make_source(runner, config), Source):
+            raise UsageError(f"the source of {config.algorithm.name} must be a sayso.algorithms.Source")
+        return Stage(start, source, learner)
 
     if not (cloning := config.algorithm.clone_updates):
         return [stage(0, algorithm, config)]

@@ -6,6 +6,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from sayso.config.schema import Config
+from sayso.errors import UsageError
 from sayso.rollouts.runner import RolloutRunner
 from sayso.seeds import derive_seed, training_seed
 from sayso.types import Batch, Episode
@@ -13,6 +14,16 @@ from sayso.types import Batch, Episode
 Metrics = dict[str, Any]
 
 LONGEST_EARLY_EPISODE = 256  # steps; the curve waits for longer ones until training has been as long
+
+
+def joined(*parts: Metrics) -> Metrics:
+    """One line of metrics. A statistic of the user's loss may not take the place of another figure."""
+    line: Metrics = {}
+    for part in parts:
+        if taken := line.keys() & part.keys():
+            raise UsageError(f"the loss has a statistic {min(taken)!r}, which sayso logs itself. Rename it.")
+        line |= part
+    return line
 
 
 def batch_metrics(batch: Batch) -> Metrics:

@@ -81,7 +81,7 @@ def _check_kwargs(name: str, signature: inspect.Signature, kwargs: dict[str, Any
         if key not in parameters and not takes_any:
             hint = suggest(key, parameters) or f" It takes: {', '.join(parameters) or 'none'}."
             raise UsageError(f"algorithm.kwargs has {key!r}, which {name} does not take.{hint}")
-        if name in ALGORITHMS:
+        if name in ALGORITHMS and parameters[key].annotation is not signature.empty:
             try:
                 rules = ConfigDict(strict=True, allow_inf_nan=False)
                 TypeAdapter(parameters[key].annotation, config=rules).validate_python(value)

@@ -15,13 +15,14 @@ from sayso.rollouts.datasets import check_problems_fit
 from sayso.rollouts.environments import Environments
 from sayso.rollouts.records import episode_line
 from sayso.rollouts.runner import RolloutRunner
+from sayso.rollouts.sources import restore_source, source_state
 from sayso.runs.checkpoints import MOMENTS, Checkpoint, Snapshot
 from sayso.runs.folder import EPISODES, METRICS, RunFolder
 from sayso.seeds import derive_seed, training_seed
 from sayso.training import evaluation
 from sayso.training.build import Stage, build_stages, environment_count
 from sayso.training.checkpointing import copied, fingerprint, keeps_copy, restore_weights, uninterrupted
-from sayso.training.metrics import LearningCurve, Metrics, batch_metrics
+from sayso.training.metrics import LearningCurve, Metrics, batch_metrics, joined
 from sayso.training.optimizer import ScheduledOptimizer
 from sayso.types import Batch
 
@@ -60,7 +61,7 @@ class Trainer:
 
     def run(self, show: Callable[[Metrics], None]) -> None:
         """Train until the run has `updates` updates, and call `show` with the metrics of each."""
-        times = {"time_save": 0.0}  # a line is written before its checkpoint, and reports the save before
+        times = {"time_save": 0.0}  # an update is logged before it is saved, so this is the last one's
         try:
             while self.update < self.config.updates:
                 batch, metrics = self._train_one_update(times)
@@ -90,15 +91,9 @@ class Trainer:
         with _timed(times, "time_eval", before=times["time_eval"]):
             measured |= self._validate()
         counts = {"update": self.update, "steps": self.steps}
-        return batch, {
-            **counts,
-            **batch_metrics(batch),
-            "loss": 0.0,
-            **stats,
-            **measured,
-            "lr": rate,
-            **times,
-        }
+        return batch, joined(
+            counts | batch_metrics(batch), {"loss": 0.0} | stats, measured, {"lr": rate}, times
+        )
 
     def _stage(self, update: int) -> Stage:
         return [stage for stage in self.stages if stage.start <= update][-1]
@@ -144,7 +139,7 @@ class Trainer:
         self.curve.restore(state.get("curve", {}))
         if self.update:
             stage = self._stage(self.update - 1)
-            stage.source.restore(state["source"])
+            restore_source(stage.source, state["source"])
             if stage.learner:
                 stage.learner.restore(state["learner"])
         if self.group.is_main:
@@ -183,7 +178,7 @@ class Trainer:
             "best": self.best,
             **self.identity,
             "agent": self.policy.state(),
-            "source": stage.source.state(),
+            "source": source_state(stage.source),
             "learner": stage.learner.state() if stage.learner else {},
             "curve": self.curve.state(),
             "logs": self.folder.log_sizes(),
