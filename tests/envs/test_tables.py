@@ -203,6 +203,8 @@ def test_a_data_set_by_its_name_config_and_split(datasets, tmp_path, monkeypatch
         assert read_rows(f"{name}:easy") == ROWS
         assert read_rows(f"{name}:easy@test") == ROWS[1:]
         assert read_rows(f"{name}:easy@train[:1]") == read_rows(f"{name}:hard") == ROWS[:1]
+    digests = [tables.rows_digest(f"me/v1.0:{part}") for part in ("easy@train[:1]", "hard", "easy@test")]
+    assert digests[0] == digests[1] != digests[2]
     (tmp_path / "empty").mkdir()
     for name, message in [
         ("me/v1.0", r"'easy', 'hard'.*me/v1\.0:CONFIG"),

@@ -1,6 +1,7 @@
 """Rows of data from a list, a file, a folder, or a data set of the Hub."""
 
 import gzip
+import hashlib
 import itertools
 import json
 import os
@@ -40,6 +41,15 @@ def read_rows(
         if not rows:
             raise UsageError("it is empty: there is no row of data.")
     return rows
+
+
+def rows_digest(source: str) -> str:
+    """A digest of the rows of a data set, a Parquet file or a built-in table, however they are stored."""
+    total = hashlib.sha256()
+    with blame(source[:200]):
+        for _, record in _read_named(source, ()):
+            total.update(json.dumps(record, sort_keys=True, default=lambda _: None).encode())
+    return total.hexdigest()[:16]
 
 
 def split_name(source: str) -> tuple[str, str | None, str | None]:
