@@ -138,8 +138,11 @@ class RolloutConfig(Section):
 
 class DataConfig(Section):
     path: Text | None = None
+    columns: dict[str, Text] = {}
     batch: Count = 64
     min_return: float | None = None
+    eval_share: Decay = 0.1
+    eval_path: Text | None = None
 
     @model_validator(mode="after")
     def _a_filter_needs_rows(self) -> Self:

@@ -42,7 +42,7 @@ def read_transcripts(
     # Cells lose their outer spaces, which would join the two texts' words.
     gap = " " if adjoining and path.suffix.lower() in (".csv", ".tsv") else ""
     transcripts = []
-    for number, row in enumerate(read_rows(str(path), COLUMNS), 1):
+    for number, row in enumerate(read_rows(str(path), COLUMNS, settings.columns), 1):
         name, row = f"{path}, row {number}", {str(key).strip().casefold(): cell for key, cell in row.items()}
         try:
             turns = _turns(row, needs_rewards or settings.min_return is not None, gap)
