@@ -45,6 +45,11 @@ class Factory:
         """The keys of `env.kwargs` that the environment is known to take."""
         return [*dict.fromkeys([*self._text_options, *_keywords(self.creator)])]
 
+    @property
+    def success_means(self) -> str | None:
+        """What a built-in environment counts as success, in the words of a report."""
+        return getattr(BabyAIText if self._is_level else self.creator, "success_means", None)
+
     def build(self) -> Any:
         wording = {key: self.kwargs[key] for key in self._text_options if key in self.kwargs}
         rest = {key: value for key, value in self.kwargs.items() if key not in wording}

@@ -13,6 +13,8 @@ _DOORS = {"red": "red", "green": "green door", "blue": "the blue door", "yellow"
 class NamedDoor(TextEnv):
     """Each room names one of its doors. A wrong door ends the episode, and the last right one pays 1."""
 
+    success_means = "the agent opens the named door of every room"
+
     def __init__(self, doors: int = 3, rooms: int = 1) -> None:
         self._doors = whole_number("doors", doors, least=2, most=len(_DOORS))
         self._rooms = whole_number("rooms", rooms, least=1)
@@ -47,6 +49,8 @@ class NamedDoor(TextEnv):
 
 class GuessNumber(TextEnv):
     """The agent writes guesses, and reads which numbers are still possible. A reply's first number counts."""
+
+    success_means = "the agent guesses the number within its turns"
 
     def __init__(self, size: int = 7, turns: int | None = None) -> None:
         self._size = whole_number("size", size, least=2, most=10**9)

@@ -21,6 +21,7 @@ _SEED_BLOCK = VALIDATION_SEEDS - EVALUATION_SEEDS
 class TextWorld(TextEnv):
     """A seed picks a game, which is generated on first use and kept on disk. Winning pays 1."""
 
+    success_means = "the agent wins the game"
     output_kwargs = ("cache",)
 
     def __init__(

@@ -29,6 +29,8 @@ def needs_text(env: Any) -> bool:
 class BabyAIText(gym.Wrapper):
     """Observations are sentences joined by commas, and actions are names. docs/babyai.md has the options."""
 
+    success_means = "the agent completes its mission within the level's limit on steps"
+
     def __init__(
         self,
         env: gym.Env,
