@@ -32,6 +32,8 @@ class Decision:
     reference: tuple[float, ...] = ()  # the reference's `distribution`, or its `logprobs` of a reply
     finished: bool = True  # False for a reply that a length limit cut
     memory: tuple[tuple[float, ...], ...] = ()  # a recurrent policy's, before this step and after it
+    version: int | None = None  # with `rollout.lag`, how many updates the acting weights had
+    sampler_logprobs: tuple[float, ...] = ()  # those of `rollout.server`, where it drew the tokens
 
     @property
     def tokens(self) -> Ids:
@@ -86,7 +88,7 @@ class Episode:
 
     steps: tuple[Step, ...]
     seed: int
-    group: int  # episodes that started from one seed share it
+    group: int  # shared by the episodes that started from one seed
     stop: Stop
     success: bool | None = None  # the environment's own verdict
     final_value: float = 0.0  # of the state after the last step, where that is no true end

@@ -136,6 +136,36 @@ def test_the_clip_share_counts_the_ratios_outside_the_range(word_model, tmp_path
     assert 0 < runs.metrics(tmp_path)[1]["clip_share"] == pytest.approx(statistics.mean(shares))
 
 
+@pytest.mark.parametrize(("name", "turns"), [("grpo", TURNS[2]), ("grpo", TURNS[1]), ("ppo", TURNS[0])])
+def test_an_update_with_a_lag(name, turns, word_model, tmp_path):
+    cap, without_critic = 1.01, {"algorithm.value_weight": 0, "algorithm.gamma": 0, "algorithm.whiten": False}
+    run = train(tmp_path, word_model, name, turns, {"rollout": {"lag": 1, "max_ratio": cap}}, without_critic)
+    plain = PlainUpdate(run, word_model)
+    # The starting weights played this batch, and they are the reference's.
+    weights = [float((old.logprob - old.reference).exp()) for old in plain.old]
+    if name == "ppo":
+        advantages = [step["reward"] - step["value"] for line in plain.episodes for step in line["steps"]]
+    else:
+        advantages = [plain.group_advantages()[old.episode] for old in plain.old]
+
+    def loss(moves):
+        terms = [
+            min(weight, cap) * plain.clipped(ratio(new, old), advantage, LOW, LOW)
+            + (-ENTROPY * new.entropy if name == "ppo" else regularisers(new))
+            for new, old, weight, advantage in zip(moves, plain.old, weights, advantages, strict=True)
+        ]
+        return sum(terms) / len(terms)
+
+    plain.assert_matches(loss)
+    share = statistics.fmean(weight > cap for weight in weights)
+    assert 0 < runs.metrics(run)[1]["importance_clip_share"] == pytest.approx(share)
+
+
+def test_the_log_has_the_advantage_of_each_episode(word_model, tmp_path):
+    plain = PlainUpdate(train(tmp_path, word_model, "grpo", TURNS[2]), word_model)
+    assert [line["advantage"] for line in plain.episodes] == pytest.approx(plain.group_advantages(), abs=1e-4)
+
+
 def train_all(jobs):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sayso.report.write_report", lambda runs: None)

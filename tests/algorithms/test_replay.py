@@ -103,7 +103,7 @@ def test_drrn_regresses_on_the_one_step_target(cut, time_limit, bootstraps):
     agent = build_policy(config, drrn(), Group.alone(), reference=False)
     with opened as envs:
         (stage,) = build_stages(
-            config, drrn(), RolloutRunner(agent, envs), torch.optim.Adam(agent.network.parameters())
+            config, drrn(), agent, RolloutRunner(agent, envs), torch.optim.Adam(agent.network.parameters())
         )
         (episode, _) = stage.source.collect(0).ended
     transitions = [stage.source.recall(memory) for memory in stage.source.remember(episode)]

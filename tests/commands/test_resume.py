@@ -33,7 +33,12 @@ WRITTEN = {
     "algorithm.kl_horizon": 20,
     "optimizer.decay": 9,
 }
-KINDS = {"chosen": CHOSEN, "written": WRITTEN, "lora": WRITTEN | {"model.lora.rank": 2}}
+KINDS = {
+    "chosen": CHOSEN,
+    "written": WRITTEN,
+    "lora": WRITTEN | {"model.lora.rank": 2},
+    "lag": WRITTEN | {"rollout.lag": 1},
+}
 
 
 def in_a_child(function):

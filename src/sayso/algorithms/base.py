@@ -98,6 +98,11 @@ class Algorithm:
     def imitates(self) -> bool:
         return self.source == "demonstrations"
 
+    @property
+    def on_policy(self) -> bool:
+        """Whether it learns from the moves that the policy has just drawn."""
+        return not self.imitates and getattr(self.make_source, "on_policy", True)
+
 
 def no_advantages(episodes: Sequence[Episode], settings: AlgorithmConfig) -> list[float]:
     """Weigh every episode by 1."""

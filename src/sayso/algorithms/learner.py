@@ -3,6 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sayso.algorithms.base import Algorithm, Moves
+from sayso.algorithms.importance import corrected
 from sayso.algorithms.minibatches import bundle_steps, shuffle_bundles
 from sayso.config.schema import Config
 from sayso.errors import SaysoError, UsageError, blame
@@ -35,6 +37,8 @@ class Learner(ABC):
         self.algorithm = algorithm
         self.config = config
         self.settings = config.algorithm
+        self.episode_advantages: list[float] = []  # the last update's means, for the log
+        self.cancelled = False  # set from another thread, to end an update early
 
     @abstractmethod
     def learn(self, episodes: Sequence[Episode], update: int) -> Stats:
@@ -45,7 +49,10 @@ class Learner(ABC):
         size = self.settings.minibatch
         bundles = bundle_steps(episodes, size, self.algorithm.together)
         for epoch in range(self.settings.epochs):
-            yield from shuffle_bundles(bundles, size, derive_seed(self.config.seed, update, epoch))
+            for minibatch in shuffle_bundles(bundles, size, derive_seed(self.config.seed, update, epoch)):
+                if self.cancelled:
+                    raise CancelledError
+                yield minibatch
 
     def gradient_step(self) -> GradientStep:
         return self.policy.gradient_step(self.optimizer, self.config.optimizer.max_grad_norm)
@@ -64,7 +71,11 @@ class PolicyLearner(Learner):
     def learn(self, episodes: Sequence[Episode], update: int) -> Stats:
         episodes = self._prepare(episodes)
         steps = [step for episode in episodes for step in episode.steps]
-        recorded = self._recorded_moves(episodes)
+        recorded, corrections = self._recorded_moves(episodes), Stats()
+        sampled = all(step.decision.logprobs for step in steps)  # and not read from data
+        if sampled and self.algorithm.on_policy:
+            self.episode_advantages = recorded.mean_by(recorded.advantages, recorded.episode).tolist()
+            recorded, corrections = corrected(recorded, steps, self.policy, self.config.rollout, update)
         # For each step: its moves' rows in `recorded`, and a label shared by the steps that stay together.
         rows = torch.arange(len(recorded.step)).split([step.decision.moves for step in steps])
         labels = getattr(recorded, self.algorithm.together)[[int(own[0]) for own in rows]].tolist()
@@ -79,11 +90,11 @@ class PolicyLearner(Learner):
                     numbers = [minibatch[place] for place in part]
                     outputs = self.policy.evaluate([steps[number] for number in numbers])
                     moves = _select(recorded, torch.cat([rows[number] for number in numbers]), outputs)
-                    gradient_step.backward(self._loss(moves, outputs))
+                    gradient_step.backward(self._loss(moves, outputs, sampled))
             # On leaving, it has summed over the workers, divided, clipped and stepped.
             reports.append(gradient_step.stats)
 
-        stats = self._adapt_kl_weight(steps) | mean_stats(reports, update)
+        stats = self._adapt_kl_weight(steps) | corrections | mean_stats(reports, update)
         if "ratio_error" in stats:
             stats["first_ratio_error"] = reports[0]["ratio_error"]
         if self.algorithm.critic:
@@ -144,7 +155,7 @@ class PolicyLearner(Learner):
             parts.append(part.expand(moves))
         return torch.cat(parts)
 
-    def _loss(self, moves: Moves, outputs: PolicyOutputs) -> Loss:
+    def _loss(self, moves: Moves, outputs: PolicyOutputs, sampled: bool) -> Loss:
         """The algorithm's loss with its regularisers, as a sum and a count."""
         weights, count = torch.ones_like(moves.advantages), len(moves.step)
         if self.algorithm.average == "step":
@@ -163,12 +174,14 @@ class PolicyLearner(Learner):
         kl_weight = 0.0 if self.algorithm.critic else self.settings.kl
         regularisers = kl_weight * outputs.kl - self.settings.entropy * outputs.entropy
         total = loss.total + (weights * regularisers).sum()
-        return Loss(total, loss.count, {**self._statistics(moves, outputs), **loss.stats})
+        return Loss(total, loss.count, {**self._statistics(moves, outputs, sampled), **loss.stats})
 
     @torch.no_grad()
-    def _statistics(self, moves: Moves, outputs: PolicyOutputs) -> dict[str, tuple[Tensor, int]]:
+    def _statistics(
+        self, moves: Moves, outputs: PolicyOutputs, sampled: bool
+    ) -> dict[str, tuple[Tensor, int]]:
         watched = {"entropy": outputs.entropy}
-        if not self.algorithm.imitates:
+        if sampled:
             watched["ratio_error"] = (moves.logprobs - moves.old_logprobs).expm1().abs()
             watched["clip_share"] = watched["ratio_error"] > self.settings.clip
         if self.algorithm.critic:

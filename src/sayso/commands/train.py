@@ -125,12 +125,17 @@ def _trainer(
     """The trainer, at the start of the run or at its checkpoint."""
     from sayso.commands.load import starting_policy
     from sayso.training.build import needs_reference
+    from sayso.training.lag import LaggedTrainer
     from sayso.training.trainer import Trainer
 
     algorithm = find_algorithm(config.algorithm)
     reference = needs_reference(config, algorithm)
     policy = starting_policy(config, algorithm, group, reference=reference, is_new=checkpoint is None)
-    trainer = Trainer(config, algorithm, policy, group, resources)
+    parts, load = (
+        (config, algorithm, policy, group, resources),
+        functools.partial(starting_policy, reference=False),
+    )
+    trainer = LaggedTrainer(*parts, load) if config.rollout.lag else Trainer(*parts)
     if checkpoint is None:
         trainer.start()
     else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sayso.distributed.failure import broke_exchange
@@ -35,6 +36,16 @@ class Group:
     def alone(cls) -> "Group":
         """A group of this process only."""
         return cls(RankInfo(), None, None)
+
+    def another(self, timeout: float) -> "Group":
+        """The same workers with connections of their own, for the collectives of a second thread."""
+        if self.size == 1:
+            return Group.alone()
+        import torch.distributed as dist
+
+        with self.exchange():
+            cpu_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        return Group(self.info, cpu_group, self._watchdog)
 
     def gather(self, obj: T) -> list[T]:
         """Every worker's object, by rank, on every worker."""

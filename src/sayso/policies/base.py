@@ -63,6 +63,7 @@ class Policy(ABC):
     has_critic = False
     takes_calibration = True
     continues_text = False  # True if a reply directly follows its prompt's text, as it does outside a chat
+    version: int | None = None  # of a copy that plays with a lag: how many updates its weights have had
 
     @classmethod
     def check(cls, config: Config) -> None:

@@ -50,6 +50,8 @@ def _step_line(step: Step, goal: str | None) -> Json:
         line["goal"] = step.view.goal
     if decision.continues:
         line["continues"] = True
+    if decision.version is not None:
+        line["policy_version"] = decision.version
     if step.snapshot is not None:
         line["snapshot"] = step.snapshot
     return line

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sayso.envs.contract import Outcome, Reply, View
@@ -36,7 +36,8 @@ class OpenEpisode:
     def episode(self, start: int = 0, final_value: float = 0.0) -> Episode:
         """The record of the steps from `start` on."""
         steps = tuple(self.steps[start:])
-        return Episode(steps, self.seed, self.seed, self.stop, self.success, final_value, self.view)
+        group = self.seed  # the members of a group start from one seed
+        return Episode(steps, self.seed, group, self.stop, self.success, final_value, self.view)
 
     def add(self, decision: Decision, outcome: Outcome, snapshot: Any, max_steps: int) -> None:
         """Record a step, and move on to the view that it led to."""
@@ -88,7 +89,8 @@ class RolloutRunner:
     def act(self, episodes: Sequence[OpenEpisode]) -> list[Decision]:
         """The next decision in each episode."""
         if not self.expert:
-            return self.policy.act([each.history for each in episodes], self.greedy)
+            decisions = self.policy.act([each.history for each in episodes], self.greedy)
+            return [replace(decision, version=self.policy.version) for decision in decisions]
         actions = self.envs.expert(each.index for each in episodes)
         return [self.policy.record(each.history, actions[each.index]) for each in episodes]
 

@@ -21,7 +21,7 @@ from sayso.training.registry import find_policy
 
 @dataclass(frozen=True)
 class Stage:
-    """A way of learning, used from the update numbered `start` until the next stage's."""
+    """A source and its learner, used from update `start` on. A run has one, or two if it first imitates."""
 
     start: int
     source: Source
@@ -62,14 +62,18 @@ def build_policy(
 
 
 def build_stages(
-    config: Config, algorithm: Algorithm, runner: RolloutRunner, optimizer: torch.optim.Optimizer
+    config: Config,
+    algorithm: Algorithm,
+    policy: Policy,
+    runner: RolloutRunner,
+    optimizer: torch.optim.Optimizer,
 ) -> list[Stage]:
     """The algorithm's stage, after one of imitation where `algorithm.clone_updates` asks for it."""
-    if not runner.policy.learns:
+    if not policy.learns:
         return [Stage(0, Segments(runner, config), None)]
 
     def stage(start: int, algorithm: Algorithm, config: Config) -> Stage:
-        learner = (algorithm.learner or PolicyLearner)(runner.policy, optimizer, algorithm, config)
+        learner = (algorithm.learner or PolicyLearner)(policy, optimizer, algorithm, config)
         if not isinstance(source := algorithm.make_source(runner, config), Source):
             raise UsageError(f"the source of {config.algorithm.name} must be a sayso.algorithms.Source")
         return Stage(start, source, learner)

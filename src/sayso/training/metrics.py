@@ -1,12 +1,13 @@
-"""What a line of metrics.jsonl says about an update's episodes. docs/runs.md lists the keys."""
+"""What the logs say about an update's episodes. docs/runs.md lists the keys."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
 from sayso.config.schema import Config
 from sayso.errors import UsageError
+from sayso.rollouts.records import Json, episode_line
 from sayso.rollouts.runner import RolloutRunner
 from sayso.seeds import derive_seed, training_seed
 from sayso.types import Batch, Episode
@@ -16,14 +17,23 @@ Metrics = dict[str, Any]
 LONGEST_EARLY_EPISODE = 256  # steps; the curve waits for longer ones until training has been as long
 
 
-def joined(*parts: Metrics) -> Metrics:
-    """One line of metrics. A statistic of the user's loss may not take the place of another figure."""
-    line: Metrics = {}
-    for part in parts:
-        if taken := line.keys() & part.keys():
-            raise UsageError(f"the loss has a statistic {min(taken)!r}, which sayso logs itself. Rename it.")
-        line |= part
-    return line
+def with_statistics(line: Metrics, stats: Metrics) -> Metrics:
+    """Add the learner's figures. A statistic of the user's loss may not take the place of another."""
+    if taken := line.keys() & stats.keys():
+        raise UsageError(f"the loss has a statistic {min(taken)!r}, which sayso logs itself. Rename it.")
+    return line | {"loss": 0.0} | stats
+
+
+def episode_lines(batch: Batch, update: int, advantages: Sequence[float]) -> Iterator[Json]:
+    """A line for each episode that ended. One that the update learned from whole has its mean advantage."""
+    learned = {
+        tuple(map(id, each.steps)): mean for each, mean in zip(batch.episodes, advantages, strict=False)
+    }
+    for episode in batch.ended:
+        advantage = learned.get(tuple(map(id, episode.steps)))
+        yield episode_line(episode, update) | (
+            {} if advantage is None else {"advantage": round(advantage, 5)}
+        )
 
 
 def batch_metrics(batch: Batch) -> Metrics:

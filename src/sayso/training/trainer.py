@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -13,7 +14,6 @@ from sayso.envs.contract import VALIDATION_SEEDS
 from sayso.policies.base import Policy
 from sayso.rollouts.datasets import check_problems_fit
 from sayso.rollouts.environments import Environments
-from sayso.rollouts.records import episode_line
 from sayso.rollouts.runner import RolloutRunner
 from sayso.rollouts.sources import restore_source, source_state
 from sayso.runs.checkpoints import MOMENTS, Checkpoint, Snapshot
@@ -22,24 +22,45 @@ from sayso.seeds import derive_seed, training_seed
 from sayso.training import evaluation
 from sayso.training.build import Stage, build_stages, environment_count
 from sayso.training.checkpointing import copied, fingerprint, keeps_copy, restore_weights, uninterrupted
-from sayso.training.metrics import LearningCurve, Metrics, batch_metrics, joined
+from sayso.training.metrics import LearningCurve, Metrics, batch_metrics, episode_lines, with_statistics
 from sayso.training.optimizer import ScheduledOptimizer
 from sayso.types import Batch
 
+TIMES = ("time_save", "time_rollout", "time_eval", "time_learn")
+
+
+@dataclass(frozen=True)
+class Played:
+    """A batch, with what was known when it was played."""
+
+    batch: Batch
+    steps: int  # of the run, with this batch's
+    curve: Metrics  # how good the weights that played it were
+
 
 class Trainer:
-    """Every worker runs the whole loop. The policy and environments divide the work, and rank 0 writes."""
+    """Every worker runs the whole loop. The policy and environments divide the work, and rank 0 writes.
+
+    `playing` is the policy that plays and its process group, where they are not those that learn.
+    """
 
     def __init__(
-        self, config: Config, algorithm: Algorithm, policy: Policy, group: Group, resources: ExitStack
+        self,
+        config: Config,
+        algorithm: Algorithm,
+        policy: Policy,
+        group: Group,
+        resources: ExitStack,
+        playing: tuple[Policy, Group] | None = None,
     ) -> None:
         def open_runner(count: int) -> RolloutRunner:
-            envs = Environments(config.env, count, group, config.distributed.timeout)
-            return RolloutRunner(policy, resources.enter_context(closing(envs)))
+            envs = Environments(config.env, count, actor_group, config.distributed.timeout)
+            return RolloutRunner(self.actor, resources.enter_context(closing(envs)))
 
         self.config = config
         self.policy = policy
         self.group = group
+        self.actor, actor_group = playing or (policy, group)
         self.folder = RunFolder(str(config.output))
         self.runner = open_runner(environment_count(config, algorithm))
         check_problems_fit(policy, self.runner.envs.problems())
@@ -47,7 +68,7 @@ class Trainer:
         self.eval_runner = cache(lambda: open_runner(min(config.eval.episodes, config.env.count)))
         self.curve = LearningCurve(config, self.eval_runner)
         self.optimizer = ScheduledOptimizer(policy.parameters(), config.optimizer)
-        self.stages = build_stages(config, algorithm, self.runner, self.optimizer.adam)
+        self.stages = build_stages(config, algorithm, policy, self.runner, self.optimizer.adam)
         self.identity = {
             "starting_model": fingerprint(policy, group),
             "prompts": self.runner.envs.fingerprint(),
@@ -58,51 +79,73 @@ class Trainer:
         self.keeps_copy = keeps_copy(policy, config.checkpoint)
         self.unsaved: Snapshot | None = None
         self.saved_at = time.monotonic()
+        self.times = dict.fromkeys(TIMES, 0.0)  # seconds since the last line of metrics
 
-    def run(self, show: Callable[[Metrics], None]) -> None:
-        """Train until the run has `updates` updates, and call `show` with the metrics of each."""
-        times = {"time_save": 0.0}  # an update is logged before it is saved, so this is the last one's
+    def run(self, show: Callable[[Metrics], object]) -> None:
+        """Train until the run has `updates` updates, or until `show` returns True for an update's metrics."""
         try:
             while self.update < self.config.updates:
-                batch, metrics = self._train_one_update(times)
-                with _timed(times, "time_save"), uninterrupted():
-                    self._record(metrics, batch)
-                show(metrics)
+                batch, metrics = self._train_one_update()
+                with self._timed("time_save"), uninterrupted():
+                    self._log(metrics, batch)
+                    saved = self.group.broadcast(self._checkpoint_due())
+                    self._keep(save=saved)
+                if self.group.broadcast(show(metrics) is True):
+                    if not saved:
+                        with uninterrupted():
+                            self._keep(save=True)
+                    break
         except (KeyboardInterrupt, Exception):
             if self.unsaved is not None:
                 with uninterrupted():
                     self._save(self.unsaved)
             raise
 
-    def _train_one_update(self, times: dict[str, float]) -> tuple[Batch, Metrics]:
-        stage = self._stage(self.update)
-        with _timed(times, "time_rollout"), self.policy.frozen():
-            batch = stage.source.collect(self.update)
-        self.steps += batch.steps
-        with _timed(times, "time_eval"):
-            expert_plays = stage.source.runner.expert and not self.policy.is_expert
-            measured = self.curve.measure(batch, self.steps, expert_plays)
-        with _timed(times, "time_learn"):
-            rate = self.optimizer.schedule(self.update)
-            stats = (
-                stage.learner.learn(batch.episodes, self.update) if stage.learner and batch.episodes else {}
-            )
-        self.update += 1
-        with _timed(times, "time_eval", before=times["time_eval"]):
-            measured |= self._validate()
-        counts = {"update": self.update, "steps": self.steps}
-        return batch, joined(
-            counts | batch_metrics(batch), {"loss": 0.0} | stats, measured, {"lr": rate}, times
-        )
+    def _train_one_update(self) -> tuple[Batch, Metrics]:
+        self._hand_over()
+        rate = self.optimizer.schedule(self.update)
+        played, stats = self._play_and_learn()
+        self.update, self.steps = self.update + 1, played.steps
+        with self._timed("time_eval"):
+            measured = played.curve | self._validate()
+        counts = {"update": self.update, "steps": self.steps} | batch_metrics(played.batch)
+        times = {name: round(seconds, 3) for name, seconds in self.times.items()}
+        self.times = dict.fromkeys(TIMES, 0.0)
+        return played.batch, with_statistics(counts | measured | {"lr": rate} | times, stats)
+
+    def _play_and_learn(self) -> tuple[Played, Metrics]:
+        played = self._play(self.update, self.steps)
+        return played, self._learn(played.batch)
+
+    def _play(self, update: int, steps_before: int) -> Played:
+        source = self._stage(update).source
+        with self._timed("time_rollout"), self.actor.frozen():
+            batch = source.collect(update)
+        steps, expert_plays = steps_before + batch.steps, source.runner.expert and not self.actor.is_expert
+        with self._timed("time_eval"):
+            return Played(batch, steps, self.curve.measure(batch, steps, expert_plays))
+
+    def _learn(self, batch: Batch) -> Metrics:
+        learner = self._stage(self.update).learner
+        with self._timed("time_learn"):
+            return learner.learn(batch.episodes, self.update) if learner and batch.episodes else {}
+
+    def _hand_over(self) -> None:
+        """Give the present weights to whatever plays with a copy of them."""
 
     def _stage(self, update: int) -> Stage:
         return [stage for stage in self.stages if stage.start <= update][-1]
+
+    def _last_played(self) -> int:
+        """The number of the last update whose batch has been played, counted from 0."""
+        return max(self.update - 1, 0)
 
     def _validate(self) -> Metrics:
         """Every `eval.every` updates, play the validation levels and note the best update."""
         settings = self.config.eval
         if not settings.every or self.update % settings.every:
             return {}
+        self._hand_over()
         played = evaluation.play(self.eval_runner(), VALIDATION_SEEDS, settings.episodes, self.config.seed)
         found = evaluation.summarise(played)
         # After a change of eval.episodes the levels are others, and the old best cannot be compared.
@@ -138,27 +181,28 @@ class Trainer:
         self.optimizer.load_state_dict(checkpoint.tensors(MOMENTS))
         self.curve.restore(state.get("curve", {}))
         if self.update:
-            stage = self._stage(self.update - 1)
-            restore_source(stage.source, state["source"])
-            if stage.learner:
-                stage.learner.restore(state["learner"])
+            restore_source(self._stage(self._last_played()).source, state["source"])
+            if learner := self._stage(self.update - 1).learner:
+                learner.restore(state["learner"])
         if self.group.is_main:
             self.folder.begin(self.config, checkpoint)
 
-    def _record(self, metrics: Metrics, batch: Batch) -> None:
-        """Log the update, and save it if a checkpoint is due."""
+    def _log(self, metrics: Metrics, batch: Batch) -> None:
         if self.group.is_main:
-            self.folder.append(EPISODES, (episode_line(episode, self.update) for episode in batch.ended))
+            learner = self._stage(self.update - 1).learner
+            advantages = learner.episode_advantages if learner else []
+            self.folder.append(EPISODES, episode_lines(batch, self.update, advantages))
             self.folder.append(METRICS, [metrics])
-        due = self.group.broadcast(self._checkpoint_due())
-        if not (due or self.keeps_copy):
+
+    def _keep(self, *, save: bool) -> None:
+        """Copy the run as it is now, since the next update overwrites the weights. An interrupt saves it."""
+        if not (save or self.keeps_copy):
             return
-        # The next update overwrites the weights, so an interrupt saves from this copy.
         self.unsaved = None
         tensors = copied(self.policy.stored(), self.group), copied(self.optimizer.state_dict(), self.group)
         if self.group.is_main:
             self.unsaved = Snapshot(self._state(), *tensors)
-            if due:
+            if save:
                 self._save(self.unsaved)
 
     def _checkpoint_due(self) -> bool:
@@ -171,15 +215,15 @@ class Trainer:
         )
 
     def _state(self) -> dict[str, Any]:
-        stage = self._stage(max(self.update - 1, 0))
+        learner = self._stage(max(self.update - 1, 0)).learner
         return {
             "update": self.update,
             "steps": self.steps,
             "best": self.best,
             **self.identity,
             "agent": self.policy.state(),
-            "source": source_state(stage.source),
-            "learner": stage.learner.state() if stage.learner else {},
+            "source": source_state(self._stage(self._last_played()).source),
+            "learner": learner.state() if learner else {},
             "curve": self.curve.state(),
             "logs": self.folder.log_sizes(),
         }
@@ -190,9 +234,8 @@ class Trainer:
         self.folder.checkpoints.save(snapshot, self.config.checkpoint.keep)
         self.saved_at = time.monotonic()
 
-
-@contextmanager
-def _timed(times: dict[str, float], name: str, before: float = 0.0) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    times[name] = round(before + time.perf_counter() - start, 3)
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.times[name] += time.perf_counter() - start

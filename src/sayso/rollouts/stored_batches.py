@@ -1,0 +1,58 @@
+"""A whole batch as JSON, for those that were played ahead of a checkpoint."""
+
+import json
+from typing import Any
+
+from sayso.envs.contract import View
+from sayso.rollouts.records import Json, decision_to_json, decisions_from_json
+from sayso.types import Batch, Decision, Episode, Step
+
+
+def batch_to_json(batch: Batch) -> Json:
+    """Each step stands once. In a view's `info`, arrays become lists and other objects null."""
+    steps = {id(step): step for part in vars(batch).values() for episode in part for step in episode.steps}
+    numbers = {key: number for number, key in enumerate(steps)}
+    decisions = [step.decision for step in steps.values()]
+
+    def stored(episode: Episode) -> Json:
+        final_view = episode.final_view and vars(episode.final_view)
+        return vars(episode) | {
+            "steps": [numbers[id(step)] for step in episode.steps],
+            "final_view": final_view,
+        }
+
+    content = {
+        "parts": {name: list(map(stored, part)) for name, part in vars(batch).items()},
+        "steps": [vars(step) | {"view": vars(step.view), "decision": None} for step in steps.values()],
+        "decisions": list(map(decision_to_json, decisions, [None, *decisions])),
+    }
+    return json.loads(json.dumps(content, default=_plain, skipkeys=True))
+
+
+def batch_from_json(content: Json) -> Batch:
+    """Read back what `batch_to_json` gave."""
+
+    def step(stored: Json, decision: Decision) -> Step:
+        view, rewards = _view(stored["view"]), tuple(stored["token_rewards"])
+        return Step(**stored | {"view": view, "decision": decision, "token_rewards": rewards})
+
+    steps = list(map(step, content["steps"], decisions_from_json(content["decisions"])))
+
+    def episode(stored: Json) -> Episode:
+        final_view = stored["final_view"] and _view(stored["final_view"])
+        return Episode(
+            **stored | {"steps": tuple(steps[n] for n in stored["steps"]), "final_view": final_view}
+        )
+
+    return Batch(**{name: list(map(episode, part)) for name, part in content["parts"].items()})
+
+
+def _view(fields: Json) -> View:
+    tupled: Json = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
+    }
+    return View(**tupled)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else None
