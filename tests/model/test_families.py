@@ -10,9 +10,10 @@ from sayso.model import load
 
 LAYOUTS = {
     "tree": "llama qwen2 qwen3 mistral gemma gemma2 gemma3_text phi phi3 gpt2 opt gpt_neox gpt_bigcode "
-    "mixtral qwen3_moe gpt_oss cohere2 granite olmo2 starcoder2 deepseek_v3",
+    "mixtral qwen3_moe gpt_oss cohere2 granite olmo2 starcoder2 deepseek_v3 llama4_text lfm2 mamba2 "
+    "qwen3_5_text",
     "shared_encoder": "t5 umt5 bart marian pegasus t5gemma",
-    "rows": "bloom mpt gpt_neo mamba lfm2 jamba rwkv llama4_text switch_transformers m2m_100 roberta",
+    "rows": "bloom mpt gpt_neo mamba jamba rwkv switch_transformers m2m_100 roberta",
 }
 
 

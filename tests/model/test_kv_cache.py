@@ -82,7 +82,7 @@ def test_the_cache_keeps_to_its_budget_and_to_the_latest_prompts(tok, fed):
     with lm.frozen():
         for first in range(150):
             lm.score([[first, *range(40)]], [ACTIONS])
-        assert sum(array.nbytes for array in lm._cache.decoder._arrays.values()) <= 2**18
+        assert sum(array.nbytes for array in lm._cache.decoder.arrays.values()) <= 2**18
         counts = fed(lm)
         for first in (149, 0):
             lm.score([[first, *range(41)]], [[[7]]])

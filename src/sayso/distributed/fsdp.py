@@ -46,6 +46,7 @@ class Fsdp(DataParallel):
     """
 
     device: torch.device
+    sharded = True
 
     def __init__(self, group: Group, model: Any, device: torch.device, reshard: bool, offload: bool) -> None:
         super().__init__(group)

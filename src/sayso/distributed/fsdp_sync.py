@@ -19,6 +19,7 @@ from torch.distributed.fsdp import FSDPModule
 from sayso.distributed.group import Group
 from sayso.distributed.tensors import is_sharded
 from sayso.errors import UsageError
+from sayso.model.packing.decoding import DecodeBatch
 from sayso.model.packing.kv_cache import KVCache
 from sayso.model.packing.network import Network
 from sayso.model.packing.tree import Tree
@@ -154,11 +155,13 @@ def lockstep_of(group: Group) -> Lockstep:
     return Lockstep(group)
 
 
-def _kind_of_pass(network: Network, tree: Tree, cache: KVCache | None) -> OpKind:
+def _kind_of_pass(network: Network, tree: Tree | DecodeBatch, cache: KVCache | None) -> OpKind:
     if torch.is_grad_enabled():
         return OpKind.TRAIN
     if cache is None or network.layout.name != "shared_encoder":
         return OpKind.INFER
+    if isinstance(tree, DecodeBatch):
+        return OpKind.DECODE
     encoded = all(cache.sources.find_whole(line.source) is not None for line in tree.lines)
     return OpKind.DECODE if encoded else OpKind.INFER
 

@@ -12,7 +12,7 @@ from sayso.distributed.group import Group
 from sayso.distributed.pickling import pack
 from sayso.distributed.tensors import copy_from_main
 from sayso.errors import UsageError
-from sayso.model import LanguageModel, devices, load, loading
+from sayso.model import LanguageModel, devices, load, memory
 from sayso.model.packing.network import Network
 from sayso.model.tokenization import TokenRules
 
@@ -91,11 +91,12 @@ def _load_once(
     target, *more = devices.resolve(device)
     if more or options.get("quantize") or target.type == "mps":
         raise UsageError("Sharding needs one CPU or CUDA device for each worker, and no quantisation.")
-    if options.get("token_budget") is None:
-        options["token_budget"] = loading.default_budget(target)
     if group.is_main:
         lm = load(model, device="cpu", precision=devices.choose_precision(precision, [target]), **options)
-        plan = (lm.precision, lm.layout, lm.network.recompute, lm.network.layout.stepwise)
+        network = lm.network
+        if options.get("token_budget") is None:  # cautious, since a sharded pass cannot be tried again
+            lm.token_budget = min(memory.default_budget(target), memory.default_budget(target, network))
+        plan = (lm.precision, lm.layout, network.recompute, network.layout.stepwise, network.footprint)
         group.broadcast(
             pack((meta_copy(lm.model), lm.tokenizer, plan, lm.hidden_size, lm.token_budget, lm.cache_mb))
         )

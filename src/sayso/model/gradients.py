@@ -1,11 +1,12 @@
 """One optimiser step: accumulate, sum over ranks, divide, clip and step."""
 
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from sayso.errors import UsageError
 from sayso.model.parallel import Parallel, divide_gradients
 from sayso.model.types import Loss
 
+T = TypeVar("T")
 Sums = dict[str, tuple[float, float]]  # a sum and a count, for "loss" and each statistic
 
 
@@ -26,6 +28,7 @@ class GradientStep:
         optimizer: with None, the gradient is added to those that `network` has, and nothing is stepped.
         max_norm: the gradient is scaled down to this norm.
         network: all the weights that a loss may reach, where the optimiser may lack some.
+        retry: calls a function until it fits in memory, with smaller passes each time.
     """
 
     def __init__(
@@ -34,6 +37,7 @@ class GradientStep:
         max_norm: float | None = None,
         parallel: Parallel | None = None,
         network: nn.Module | None = None,
+        retry: Callable[[Callable[[], None]], None] = operator.call,
     ) -> None:
         if max_norm is not None and not max_norm > 0:
             raise UsageError(f"max_grad_norm must be above 0, or None, not {max_norm}.")
@@ -41,6 +45,7 @@ class GradientStep:
         self.stats: dict[str, float] = {}  # after exit: each mean over all ranks, grad_norm and skipped
         self._reachable = dict(network.named_parameters()) if network else {}
         self._sums: Sums = {"loss": (0.0, 0.0)}
+        self._retry, self._started = retry, False
         self._block = self._run()
 
     def __enter__(self) -> "GradientStep":
@@ -52,9 +57,32 @@ class GradientStep:
 
     def backward(self, loss: Loss | tuple[Any, ...]) -> None:
         """Add a microbatch's loss, which is a sum and a count."""
-        loss = as_loss(loss)
+        loss, self._started = as_loss(loss), True
         self.parallel.backward(loss.total if loss.total.requires_grad and loss.count else None)
         _add(self._sums, {**loss.stats, "loss": (loss.total, loss.count)})
+
+    def accumulate(
+        self, microbatches: Callable[[], Iterable[T]], loss: Callable[[T], Loss | tuple[Any, ...]]
+    ) -> None:
+        """Add the loss of each microbatch. Out of memory, start again with smaller ones.
+
+        A backward pass that fails halfway has changed some gradients, so all of them are computed anew.
+        """
+        if self._started:
+            raise UsageError(
+                "accumulate must add all the losses of a gradient step, so call it once, and first."
+            )
+
+        def attempt() -> None:
+            take_gradients([*self._trained(), *self._reachable.values()])
+            self._sums = {"loss": (0.0, 0.0)}
+            for microbatch in microbatches():
+                self.backward(loss(microbatch))
+
+        self._retry(attempt)
+
+    def _trained(self) -> list[Any]:
+        return parameters_of(self.optimizer) if self.optimizer else list(self._reachable.values())
 
     def apply(self, divisor: float = 1) -> None:
         """Clip the gradients that the weights hold now, step unless they are not finite, and clear them.
@@ -78,7 +106,7 @@ class GradientStep:
         optimizer, parallel = self.optimizer, self.parallel
         if optimizer:
             parallel.prepare_optimizer(optimizer)
-        trained = parameters_of(optimizer) if optimizer else list(self._reachable.values())
+        trained = self._trained()
         touched = list(dict.fromkeys([*trained, *self._reachable.values()]))
         earlier = take_gradients(touched)
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -11,10 +12,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from sayso.errors import UsageError
+from sayso.model import memory
 from sayso.model.adapters import require_trainable_adapter
 from sayso.model.generation import Adjust, Generator, Sample, Sampling
 from sayso.model.gradients import GradientStep, make_optimizer
 from sayso.model.packing import batching
+from sayso.model.packing.hf_forward import patched
 from sayso.model.packing.kv_cache import KVCache
 from sayso.model.packing.network import Network
 from sayso.model.parallel import Parallel, calls_are_local
@@ -39,7 +42,7 @@ class LanguageModel:
         token_rules: TokenRules,
         hidden_size: int,
         token_budget: int,
-        cache_mb: float,
+        cache_mb: float | None,
         parallel: Parallel | None = None,
         heads_only: bool = False,
     ) -> None:
@@ -101,12 +104,16 @@ class LanguageModel:
     def frozen(self) -> Iterator["LanguageModel"]:
         """Promise not to change the weights in this block, so that calls without gradients can be cached."""
         outer = self._cache
-        self._cache = outer or KVCache(self.cache_mb * 2**20)
+        self._cache = outer or self._new_cache()
         try:
             with self.parallel.frozen(prefixes=self.layout == "tree"):
                 yield self
         finally:
             self._cache = outer
+
+    def _new_cache(self) -> KVCache:
+        size = memory.cache_bytes(self.device) if self.cache_mb is None else self.cache_mb * 2**20
+        return KVCache(size, memory.available(self.device) / 4)
 
     def score(
         self,
@@ -156,9 +163,12 @@ class LanguageModel:
         return Output(**tree_map_only(Tensor, lambda tensor: tensor.to(self.device), vars(whole)))
 
     def _score(self, batch: Sequence[Encoded], request: Request, bounded: bool = False) -> Output:
-        if self._cache is None or not self.cache_mb or torch.is_grad_enabled():
-            return score_batch(self.network, batch, request, self.token_budget, bounded=bounded)
-        return score_with_reuse(self.network, batch, request, self.token_budget, self._cache)
+        def attempt() -> Output:
+            if self._cache is None or not self._cache.budget or torch.is_grad_enabled():
+                return score_batch(self.network, batch, request, self.token_budget, bounded=bounded)
+            return score_with_reuse(self.network, batch, request, self.token_budget, self._cache)
+
+        return memory.retry(self, attempt, self._cache)
 
     def _divides(self) -> bool:
         return self.parallel.size > 1 and not calls_are_local()
@@ -243,7 +253,7 @@ class LanguageModel:
             raise UsageError("Stop strings need a tokenizer. Pass tokenizer= to load.")
         prompts = self._prompts(contexts, max_new_tokens)
         seeds = context_seeds(prompts, seed)
-        cache = self._cache or KVCache(self.cache_mb * 2**20)
+        cache = self._cache or self._new_cache()
 
         def write(share: Sequence[int]) -> list[list[Generation]]:
             samples = [
@@ -255,7 +265,15 @@ class LanguageModel:
                 for i in share
                 for number in range(n)
             ]
-            generator = Generator(self.network, self.token_rules, sampling, self.token_budget, cache)
+            generator = Generator(
+                self.network,
+                self.token_rules,
+                sampling,
+                self.token_budget,
+                cache,
+                cache is self._cache,
+                self.parallel.sharded,
+            )
             written = generator.write(samples)
             return [written[start : start + n] for start in range(0, len(written), n)]
 
@@ -315,7 +333,9 @@ class LanguageModel:
             raise UsageError("The weights cannot be updated inside frozen().")
         if optimizer and not self.heads_only:
             require_trainable_adapter(self.model)
-        return GradientStep(optimizer, max_grad_norm, self.parallel, self.network)
+        return GradientStep(
+            optimizer, max_grad_norm, self.parallel, self.network, partial(memory.retry, self)
+        )
 
     def update(
         self,
@@ -336,12 +356,16 @@ class LanguageModel:
         """
         if token_budget is not None and token_budget < 1:
             raise UsageError(f"token_budget must be at least 1, not {token_budget}.")
-        budget, request = token_budget or self.token_budget, self._request(**forward_options)
+        request = self._request(**forward_options)
         batch = self.token_rules.encode_batch(contexts, candidates, add_eos)
-        with self.gradient_step(optimizer, max_grad_norm) as step:
-            for indices in self.split(batch, token_budget=budget):
-                part = [batch[index] for index in indices]
-                step.backward(loss(score_batch(self.network, part, request, budget, bounded=True), indices))
+
+        def loss_of(indices: list[int]) -> Any:
+            part = [batch[index] for index in indices]
+            return loss(score_batch(self.network, part, request, self.token_budget, bounded=True), indices)
+
+        own_budget = patched([(self, "token_budget", token_budget)] if token_budget else [])
+        with own_budget, self.gradient_step(optimizer, max_grad_norm) as step:
+            step.accumulate(partial(self.split, batch), loss_of)
         return step.stats
 
     def backward(

@@ -14,12 +14,12 @@ from sayso.model.adapters import Lora
 from sayso.model.devices import Device
 from sayso.model.hub import Name
 from sayso.model.language_model import LanguageModel
+from sayso.model.memory import default_budget
 from sayso.model.packing.model_parts import ModelParts
 from sayso.model.packing.network import Network
 from sayso.model.packing.probe import choose_layout
 from sayso.model.tokenization import TokenRules
 
-_CPU_BUDGET, _GPU_BUDGET = 2048, 8192
 _LARGE_TABLE = 15_000_000
 
 
@@ -34,7 +34,7 @@ def load(
     truncate: str | None = None,
     layout: str | None = None,
     token_budget: int | None = None,
-    cache_mb: float = 512,
+    cache_mb: float | None = None,
     lora: Lora | Mapping[str, Any] | None = None,
     adapter: Name | None = None,
     quantize: str | None = None,
@@ -54,7 +54,7 @@ def load(
     one_of("layout", layout, (None, "tree", "shared_encoder", "rows"))
     one_of("freeze_embeddings", freeze_embeddings, (False, True, "auto"))
     one_of("quantize", quantize, (None, "nf4"))
-    if (token_budget is not None and token_budget < 1) or cache_mb < 0:
+    if (token_budget is not None and token_budget < 1) or (cache_mb or 0) < 0:
         raise UsageError(
             f"token_budget must be above 0 and cache_mb at least 0, not {token_budget}, {cache_mb}."
         )
@@ -99,19 +99,14 @@ def load(
         _set_types(model, precision)
         _place(model, targets)
 
-    layout, stepwise, hidden_size = choose_layout(model, precision, layout)
-    network = Network(model, precision, layout, gradient_checkpointing, stepwise)
+    layout, stepwise, footprint, hidden_size = choose_layout(model, precision, layout)
+    network = Network(model, precision, layout, gradient_checkpointing, stepwise, footprint)
     token_rules = TokenRules(network.model_parts, tokenizer, special_tokens, truncate)
-    budget = token_budget or default_budget(targets[0])
+    budget = token_budget or default_budget(targets[0], network)
     lm = LanguageModel(network, token_rules, hidden_size, budget, cache_mb, heads_only=train_blocks == 0)
     for name, head in (heads or {}).items():
         lm.add_head(name, head)
     return lm
-
-
-def default_budget(device: torch.device) -> int:
-    """The distinct tokens in one pass."""
-    return _GPU_BUDGET if device.type == "cuda" else _CPU_BUDGET
 
 
 def _check_object(model: Any, quantize: str | None, pretrained: bool) -> None:

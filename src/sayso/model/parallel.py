@@ -41,6 +41,7 @@ class Parallel:
     """One process that does all the work. `DataParallel` and `Fsdp` override what differs for several."""
 
     rank, size = 0, 1
+    sharded = False  # whether each pass needs all ranks, so that none can repeat one by itself
     device: torch.device | None = None  # where the model computes, if its weights may lie elsewhere
 
     def split(self, batch: Sequence[Any], cost: Cost, each: int = 0, cached: bool = False) -> list[list[int]]:

@@ -4,7 +4,7 @@ import hashlib
 import math
 import operator
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -37,12 +37,9 @@ def log_softmax_with_temperature(logits: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
-def penalise(logits: Tensor, seen: Mapping[int, Sequence[int]], penalty: float) -> None:
-    """Apply transformers' repetition penalty, in place, to the tokens that each row has seen."""
-    for row, tokens in seen.items():
-        repeated = [token for token in set(tokens) if token < logits.shape[1]]
-        before = logits[row, repeated]
-        logits[row, repeated] = torch.where(before < 0, before * penalty, before / penalty)
+def penalise(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+    """Apply transformers' repetition penalty where `seen` is true. Both are [N, V]."""
+    return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
 def top_k_top_p(logprobs: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
@@ -58,19 +55,22 @@ def top_k_top_p(logprobs: Tensor, top_k: int | None, top_p: float | None) -> Ten
     return torch.full_like(logprobs, -torch.inf).scatter(-1, tokens, best.log_softmax(-1))
 
 
-def draw(logprobs: Tensor, rows: np.ndarray, streams: Sequence[np.random.Generator]) -> Tensor:
-    """A token for each stream, from its row of [N, V] log-probabilities.
+def race_times(stream: np.random.Generator, vocabulary_size: int) -> np.ndarray:
+    """The random numbers with which `draw` picks one token."""
+    return stream.standard_exponential((2, math.isqrt(vocabulary_size - 1) + 1))
+
+
+def draw(logprobs: Tensor, rows: Tensor, times: Sequence[np.ndarray]) -> Tensor:
+    """A token for each of `rows`, which index [N, V] log-probabilities, by its `race_times`.
 
     An exponential race picks a block of tokens, and another a token in it. Unlike inverting the
     cumulative sum, rounding errors hardly ever change the winner, and it takes only 2 √V random numbers.
     """
-    side = math.isqrt(logprobs.shape[-1] - 1) + 1
+    noise = torch.from_numpy(np.array(times, np.float32)).to(logprobs.device).clamp_min(1e-30)
+    side = noise.shape[-1]
     blocks = pad(logprobs.exp(), (0, side * side - logprobs.shape[-1])).view(-1, side, side)
-    times = np.stack([stream.standard_exponential((2, side)) for stream in streams]).astype(np.float32)
-    noise = torch.from_numpy(times).to(logprobs.device).clamp_min(1e-30)
-    index = torch.from_numpy(rows).to(logprobs.device)
-    block = (blocks.sum(-1)[index] / noise[:, 0]).argmax(-1)
-    return block * side + (blocks[index, block] / noise[:, 1]).argmax(-1)
+    block = (blocks.sum(-1)[rows] / noise[:, 0]).argmax(-1)
+    return block * side + (blocks[rows, block] / noise[:, 1]).argmax(-1)
 
 
 def context_seeds(contexts: Sequence[Ids], seed: Seed) -> list[int]:

@@ -37,6 +37,12 @@ class Request:
     kl_to: Network | None = None
 
 
+def chunk_rows(network: Network) -> int:
+    """For how many tokens logits are held at once. A GPU needs more to be kept busy."""
+    logits = CHUNK_LOGITS * (4 if network.runner.device.type == "cuda" else 1)
+    return max(logits // network.model_parts.vocabulary_size, 1)
+
+
 def score_batch(
     network: Network,
     batch: Sequence[Encoded],
@@ -120,7 +126,7 @@ class Pack:
         """Compute everything that needs logits, a chunk of rows at a time."""
         if not len(hidden) and not self.request.reduce and self.other_hidden is None:
             return {_LOGPROBS: hidden.sum(-1)}
-        size = max(CHUNK_LOGITS // self.network.model_parts.vocabulary_size, 1)
+        size = chunk_rows(self.network)
         chunks = hidden.split(size)
         chunk_of_token = self.token_rows // size
         results = []

@@ -7,12 +7,13 @@ blocks cost nothing, and the model's own mask rule and position bias are applied
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from sayso.model.packing.kv_cache import KeyValues
@@ -35,6 +36,29 @@ class Rule:
 
     allows: Callable[..., Tensor]
 
+    def between(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        zero = query_positions.new_zeros(1, 1)
+        return self.allows(zero, zero, query_positions, key_positions)
+
+
+class Scoring(NamedTuple):
+    """How a layer turns products of queries and keys into weights."""
+
+    rule: Rule | None
+    bias: Tensor | None  # by distance: [1, heads, 1, 2M - 1], centred on zero
+    scale: float
+    cap: float | None
+    sinks: Tensor | None
+
+
+class Attends(Protocol):
+    """Runs one kind of attention in every layer of a pass: a `Pattern`, or a step of decoding."""
+
+    calls: int  # so far, which numbers the layers
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """[1, heads, row, size] to [1, row, heads, size]."""
+
 
 class Pattern:
     """How one kind of attention (an encoder's, a decoder's, or across) runs in every layer of a pass."""
@@ -49,9 +73,8 @@ class Pattern:
         """With a store, the row's keys and values are written to `slots`, and tiles name slots."""
         self.tiles = tiles
         self.store = store
-        self.slots = torch.from_numpy(np.arange(0) if slots is None else slots)
         keys = np.concatenate([tile.keys for tile in tiles])
-        self.keys = torch.from_numpy(keys)
+        self._indices = [torch.from_numpy(keys), torch.from_numpy(keys[:0] if slots is None else slots)]
         self.in_order = store is None and np.array_equal(keys, np.arange(len(keys)))
         self.query_counts = [len(tile.visible) for tile in tiles]
         self.key_counts = [len(tile.keys) for tile in tiles]
@@ -61,17 +84,30 @@ class Pattern:
         self._masks: dict[Hashable, list[Tensor | None]] = {}
         self._biased: tuple[Tensor | None, list[Tensor | None]] = (None, [])
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        tiles = zip(
+            query.split(self.query_counts, dim=2),
+            self.split_keys(key, "keys"),
+            self.split_keys(value, "values"),
+            self.masks(scoring.rule, scoring.bias, query),
+            strict=True,
+        )
+        outputs = [_attend(q, k, v, mask, *scoring[2:]).transpose(1, 2) for q, k, v, mask in tiles]
+        return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
+
     def split_keys(self, states: Tensor, name: str) -> list[Tensor]:
         """[1, heads, row, size] to [1, heads, K, size] for each tile."""
+        # They stay on the device, since each upload would wait for all the layers before it.
+        keys, slots = self._indices = [index.to(states.device) for index in self._indices]
         flat = states.squeeze(0).transpose(0, 1)
         if self.store is not None:
-            flat = self.store.write((self.calls, name), self.slots, flat)
+            flat = self.store.write((self.calls, name), slots, flat)
         if not self.in_order:
-            flat = flat.index_select(0, self.keys.to(flat.device))
+            flat = flat.index_select(0, keys)
         return [part.transpose(0, 1).unsqueeze(0) for part in flat.split(self.key_counts)]
 
     def masks(self, rule: Rule | None, by_distance: Tensor | None, like: Tensor) -> list[Tensor | None]:
-        """What each tile adds to its scores. `by_distance` is [1, heads, 1, 2M - 1], centred on zero."""
+        """What each tile adds to its scores."""
         key = (rule, like.device, like.dtype)
         if key not in self._masks:
             self._masks[key] = [_mask(tile, rule, like) for tile in self.tiles]
@@ -87,9 +123,12 @@ class Pattern:
 class Plan(NamedTuple):
     """The patterns of the stack that is running."""
 
-    within: Pattern
-    across: Pattern | None = None
+    within: Attends
+    positions: Tensor  # [row]
+    reach: int  # no position is higher
+    across: Attends | None = None
     cross_modules: frozenset[nn.Module] = frozenset()
+    tuned_modules: frozenset[nn.Module] = frozenset()  # their queries are scaled by position
 
 
 PLAN: ContextVar[Plan] = ContextVar("plan")
@@ -98,10 +137,9 @@ PLAN: ContextVar[Plan] = ContextVar("plan")
 def _mask(tile: Tile, rule: Rule | None, like: Tensor) -> Tensor | None:
     visible = torch.from_numpy(tile.visible)
     if rule is not None:
-        zero = torch.zeros(1, 1, dtype=torch.long, device=like.device)
         queries, keys = (torch.from_numpy(p).to(like.device) for p in tile[2:])
-        visible = visible.to(like.device) & rule.allows(zero, zero, queries[:, None], keys[None, :])
-    if visible.all():
+        visible = visible.to(like.device) & rule.between(queries[:, None], keys[None, :])
+    if visible.is_cpu and visible.all():  # asking a GPU would wait for it
         return None
     return torch.where(visible.to(like.device), like.new_zeros(()), -torch.inf)[None, None]
 
@@ -131,7 +169,9 @@ def _attend(
     if fused:
         return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=groups > 1)
     if not query.is_cpu:
-        return _unfused(query, key, value, mask, scale, cap, sinks)
+        # Computed again in the backward pass, since a softmax for every tile and layer would fill the GPU.
+        inputs = (query, key, value, mask, scale, cap, sinks)
+        return checkpoint(_unfused, *inputs, use_reentrant=False, preserve_rng_state=False)
     # In bfloat16, a CPU would compile a kernel for each tile's shape.
     with torch.autocast("cpu", enabled=False):
         return _unfused(query.float(), key.float(), value.float(), mask, scale, cap, sinks).to(value.dtype)
@@ -176,17 +216,16 @@ def _attention(
     if not isinstance(rule, Rule | None):
         raise NotImplementedError("it builds its own attention mask")
     pattern.calls += 1
-    query, key = query.to(value.dtype), key.to(value.dtype)
+    if module in plan.tuned_modules:
+        query = query * _temperatures(module, plan.positions.to(query.device))[:, None]
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    tiles = zip(
-        query.split(pattern.query_counts, dim=2),
-        pattern.split_keys(key, "keys"),
-        pattern.split_keys(value, "values"),
-        pattern.masks(rule, position_bias, query),
-        strict=True,
-    )
-    outputs = [_attend(q, k, v, mask, scale, softcap, s_aux).transpose(1, 2) for q, k, v, mask in tiles]
-    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous(), None
+    scoring = Scoring(rule, position_bias, scale, softcap, s_aux)
+    return pattern.attend(query.to(value.dtype), key.to(value.dtype), value, scoring), None
+
+
+def _temperatures(module: Any, positions: Tensor) -> Tensor:
+    """Llama 4's factors for the queries of layers without RoPE."""
+    return 1 + module.attn_scale * ((positions + 1) // module.floor_scale).float().log1p()
 
 
 def _rule(mask_function: Callable[..., Tensor], **_: Any) -> Rule:

@@ -72,7 +72,7 @@ class Runner:
 
     @contextmanager
     def _within(self, setting: Setting, cache: KVCache | None) -> Iterator[None]:
-        with patched(_eval_patches(self.model.modules(), self._kernels, cache)), setting():
+        with patched(_eval_patches(self.model.modules(), self._kernels, cache)), _WITHOUT_CUDNN, setting():
             yield
 
     @contextmanager
@@ -134,6 +134,29 @@ def _eval_patches(modules: Any, kernels: list[tuple[Any, Any]], cache: KVCache |
     # A forward that is already replaced belongs to a device map's hook.
     free = ((module, kernel) for module, kernel in kernels if "forward" not in vars(module))
     return patches + [(module, "forward", partial(kernel, module, cache)) for module, kernel in free]
+
+
+class _WithoutCudnn:
+    """Keeps attention off cuDNN, which builds a plan for each new shape. Tiles hardly repeat theirs.
+
+    torch's switch is for the whole process, so it stays off until the last thread's pass has ended.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._found: list[bool] = []  # the switch as each running pass found it
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._found.append(torch.backends.cuda.cudnn_sdp_enabled())
+            torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def __exit__(self, *error: Any) -> None:
+        with self._lock:
+            torch.backends.cuda.enable_cudnn_sdp(self._found.pop())
+
+
+_WITHOUT_CUDNN = _WithoutCudnn()
 
 
 def _float_type(head: Any) -> torch.dtype:

@@ -14,13 +14,24 @@ from sayso.model.types import Ids, Output
 
 _NO_SLOTS = np.arange(0)
 _TENSOR_OVERHEAD = 200  # bytes
+State = dict[Any, dict[Any, Tensor]]  # what recurrent layers carry past a token, by layer and name
+
+
+class Footprint(NamedTuple):
+    """What a model keeps of a sequence."""
+
+    token: int = 0  # numbers in the keys and values of a token
+    source_token: int = 0  # the same for cross-attention
+    state_bytes: int = 0
 
 
 class KeyValues:
     """Attention keys and values, a slot for each token. Sequences with a common prefix share its slots."""
 
     def __init__(self) -> None:
-        self._arrays: dict[Hashable, Tensor] = {}  # each is [capacity, heads, head size]
+        self.arrays: dict[Hashable, Tensor] = {}  # each is [capacity, heads, head size]
+        self.states: dict[int, State] = {}  # by slot, at the ends of sequences
+        self.latest = _NO_SLOTS  # of each node of the last tree
         self._slots: OrderedDict[tuple[Ids, Ids], np.ndarray] = OrderedDict()  # the oldest first
         self._sorted: list[tuple[Ids, Ids]] = []
         self._free = _NO_SLOTS
@@ -28,7 +39,11 @@ class KeyValues:
 
     @property
     def token_bytes(self) -> int:
-        return sum(array[0].nbytes for array in self._arrays.values())
+        return sum(array[0].nbytes for array in self.arrays.values())
+
+    @property
+    def state_bytes(self) -> int:
+        return _bytes(next(iter(self.states.values()), None))
 
     def find(self, source: Ids, tokens: Ids) -> np.ndarray:
         """The slots of the longest known prefix of `tokens`."""
@@ -36,6 +51,10 @@ class KeyValues:
         near = (key for key in self._sorted[max(at - 1, 0) : at + 1] if key[0] == source)
         prefixes = (self._slots[key][: common_length(key[1], tokens)] for key in near)
         return max(prefixes, key=len, default=_NO_SLOTS)
+
+    def with_state(self, slots: np.ndarray) -> np.ndarray:
+        """The positions among these slots after which a state is stored."""
+        return np.flatnonzero(np.isin(slots, list(self.states))) if self.states else _NO_SLOTS
 
     def find_whole(self, source: Ids) -> np.ndarray | None:
         """The slots of an encoder's input, or None. Only an equal input can reuse them."""
@@ -62,7 +81,7 @@ class KeyValues:
 
     def write(self, name: Hashable, slots: Tensor, states: Tensor) -> Tensor:
         """Store [tokens, heads, head size] in the named array, and return all of that array."""
-        array = self._arrays.get(name, states[:0])
+        array = self.arrays.get(name, states[:0])
         if len(array) < self._capacity:
             # An array made under inference_mode could not be written outside it.
             with torch.inference_mode(False):
@@ -70,21 +89,25 @@ class KeyValues:
                     self._capacity, *states.shape[1:], dtype=states.dtype, device=states.device
                 )
             grown[: len(array)] = array
-            array = self._arrays[name] = grown
+            array = self.arrays[name] = grown
         return array.index_copy_(0, slots.to(array.device), states[: len(slots)])
 
     def trim(self, budget: float) -> None:
         """Over the budget, keep only the latest sequences, as many as fill three quarters of it."""
-        room = budget / max(self.token_bytes, 1)
-        if self._capacity - len(self._free) <= room:
+        token_bytes, state_bytes = max(self.token_bytes, 8), self.state_bytes
+        if (self._capacity - len(self._free)) * token_bytes + len(self.states) * state_bytes <= budget:
             return
-        live, used = np.zeros(self._capacity, bool), 0
+        live, used, states = np.zeros(self._capacity, bool), 0, {}
         for key, slots in reversed(list(self._slots.items())):
-            used += len(slots) - int(live[slots].sum())
-            if used > 0.75 * room:
+            # A next turn continues the last reply or, if its template rewrites that, the last prompt.
+            ends = [slot for slot in slots[self.with_state(slots)[-2:]].tolist() if slot not in states]
+            used += (len(slots) - int(live[slots].sum())) * token_bytes + len(ends) * state_bytes
+            if used > 0.75 * budget:
                 del self._slots[key]
             else:
                 live[slots] = True
+                states |= {slot: self.states[slot] for slot in ends}
+        self.states = states
         self._sorted = [key for key in self._sorted if key in self._slots]
         self._free = np.flatnonzero(~live)
 
@@ -98,10 +121,14 @@ class Progress(NamedTuple):
 
 
 class KVCache:
-    """Results, attention states and bfloat16 copies of weights, within a budget in bytes."""
+    """Results and attention states within `budget` bytes, and bfloat16 weights within `weight_budget`."""
 
-    def __init__(self, budget: float) -> None:
+    def __init__(self, budget: float, weight_budget: float = 0) -> None:
         self.budget = budget
+        self.weight_budget = weight_budget
+        self.clear()
+
+    def clear(self) -> None:
         self.decoder = KeyValues()
         self.sources = KeyValues()  # for cross-attention
         self.progress: Progress | None = None
@@ -115,7 +142,7 @@ class KVCache:
         if owner in self._lowered:
             return self._lowered[owner]
         copy = weight.bfloat16()
-        if self._lowered_bytes + copy.nbytes <= self.budget / 2:
+        if self._lowered_bytes + copy.nbytes <= self.weight_budget:
             self._lowered[owner] = copy
             self._lowered_bytes += copy.nbytes
         return copy
@@ -135,10 +162,14 @@ class KVCache:
 
     def trim(self) -> None:
         # The arrays grow by half at a time, so they may hold that much more than is in use.
-        room = (self.budget * 15 / 16 - self._lowered_bytes) / 1.5
-        stores = [store for store in (self.decoder, self.sources) if store.token_bytes]
+        room = self.budget * 15 / 16 / 1.5
+        stores = [store for store in (self.decoder, self.sources) if store.token_bytes or store.states]
         for store in stores:
             store.trim(room / len(stores))
+
+    def footprint(self) -> Footprint:
+        token, source = (sum(a[0].numel() for a in s.arrays.values()) for s in (self.decoder, self.sources))
+        return Footprint(token, source, self.decoder.state_bytes)
 
 
 def _bytes(value: Any) -> int:

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from sayso.errors import UsageError
 from sayso.model.packing.batching import cut, cut_padded
+from sayso.model.packing.decoding import DecodeBatch
 from sayso.model.packing.hf_forward import Runner, patched
-from sayso.model.packing.kv_cache import KVCache
+from sayso.model.packing.kv_cache import Footprint, KVCache
 from sayso.model.packing.packed import Packed
 from sayso.model.packing.rows import Rows
 from sayso.model.packing.tree import Line, Tree
@@ -25,20 +26,29 @@ class Network(nn.Module):
     """
 
     def __init__(
-        self, model: Any, precision: str, layout: str, recompute: bool, stepwise: bool = False
+        self,
+        model: Any,
+        precision: str,
+        layout: str,
+        recompute: bool,
+        stepwise: bool = False,
+        footprint: Footprint | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.heads = nn.ModuleDict()
         self.runner = Runner(model, precision)
         self.model_parts = self.runner.model_parts
-        self.layout = Rows(self.runner, stepwise) if layout == "rows" else Packed(self.runner)
+        self.layout = Rows(self.runner, stepwise) if layout == "rows" else Packed(self.runner, stepwise)
+        self.footprint = footprint or Footprint()
+        self.largest_pass = 0  # in tokens, of those since this was reset that had several sequences
         self.recompute = recompute
         self.start = None if self.model_parts.encoder is None else _decoder_start(self.model_parts.setting)
 
     def with_model(self, model: Any) -> "Network":
         """A network without heads that runs another copy of the model in the same way."""
-        return Network(model, self.runner.precision, self.layout.name, False, self.layout.stepwise)
+        layout = self.layout
+        return Network(model, self.runner.precision, layout.name, False, layout.stepwise, self.footprint)
 
     def line(self, context: Ids, continuation: Ids) -> Line:
         """The sequence to feed, read from the position that predicts the continuation's first token."""
@@ -74,14 +84,19 @@ class Network(nn.Module):
 
     def forward(
         self,
-        tree: Tree,
+        tree: Tree | DecodeBatch,
         read: Callable[[Tensor], Any],
         cache: KVCache | None = None,
         recompute: bool = False,
     ) -> Any:
-        """Give `read` the float32 hidden states of the tree's read nodes, and return its tensors."""
-        asked = recompute or self.recompute or self.model_parts.wants_checkpointing
-        hidden = self.layout.hidden(tree, cache, asked and torch.is_grad_enabled())
+        """Give `read` the float32 hidden states of a tree's read nodes or a batch's rows. Return its result."""
+        if isinstance(tree, DecodeBatch):
+            hidden = tree.hidden(cache)
+        else:
+            if len(tree.lines) > 1:
+                self.largest_pass = max(self.largest_pass, len(tree.tokens))
+            asked = recompute or self.recompute or self.model_parts.wants_checkpointing
+            hidden = self.layout.hidden(tree, cache, asked and torch.is_grad_enabled())
         with patched((module, "training", False) for module in self.heads.modules()):
             return read(hidden.to(self.runner.device, torch.float32))
 

@@ -15,7 +15,8 @@ from sayso.model.packing import attention
 from sayso.model.packing.attention import PLAN, Pattern, Plan
 from sayso.model.packing.hf_forward import Patch, Runner, patched
 from sayso.model.packing.kernels import take
-from sayso.model.packing.kv_cache import KeyValues, KVCache
+from sayso.model.packing.kv_cache import KeyValues, KVCache, State
+from sayso.model.packing.recurrent import Segments, find_mixers, mixer_forward
 from sayso.model.packing.tiling import block_tiles, positions, tree_tiles
 from sayso.model.packing.tree import Tree
 from sayso.model.types import Ids
@@ -36,29 +37,31 @@ class Stack:
             m for m in module.modules() if getattr(m, "has_relative_attention_bias", False)
         ]
 
-    def inputs(self, tokens: np.ndarray, depths: np.ndarray, prefix: str = "") -> dict[str, Any]:
-        ids = self.runner.tensor(tokens[None])
+    def inputs(self, tokens: Tensor, depths: Tensor, prefix: str = "") -> dict[str, Any]:
         # Without a mask, transformers would guess from the positions where sequences start.
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
+        inputs = {
+            "input_ids": tokens[None],
+            "attention_mask": torch.ones_like(tokens[None], dtype=torch.bool),
+        }
         if self.takes_positions:
-            inputs["position_ids"] = self.runner.tensor(depths[None])
+            inputs["position_ids"] = depths[None]
         return {prefix + name: value for name, value in inputs.items()}
 
     @contextmanager
-    def planned(
-        self, plan: Plan, depths: np.ndarray, changes: Callable[[], list[Patch]] = list
-    ) -> Iterator[None]:
+    def planned(self, plan: Plan, changes: Callable[[], list[Patch]] = list) -> Iterator[None]:
         configs = self.runner.model_parts.configs
         # set_attn_implementation declines some classes that work, and walks the whole model each time.
         patches: list[Patch] = [
             (config, "_attn_implementation_internal", attention.NAME) for config in configs
         ]
         for module in self.biased:
-            bias = partial(_bias_by_distance, module.compute_bias, int(depths.max()))
+            bias = partial(_bias_by_distance, module.compute_bias, plan.reach)
             patches.append((module, "compute_bias", bias))
         if self.table is not None:
-            at_depths = partial(_at_positions, self.table.forward, self.runner.tensor(depths))
+            at_depths = partial(_at_positions, self.table.forward, plan.positions)
             patches.append((self.table, "forward", at_depths))
+        # The module itself would count positions along the row.
+        patches += [(module, "attn_temperature_tuning", False) for module in plan.tuned_modules]
         token = PLAN.set(plan)
         try:
             with patched(patches + changes()):
@@ -78,16 +81,28 @@ class Encoding(NamedTuple):
 class Packed:
     """Runs a tree as one row, without padding, computing each distinct token once."""
 
-    stepwise = False
-
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, stepwise: bool) -> None:
+        """`stepwise` says that a `DecodeBatch` can carry sequences from token to token."""
         self.runner = runner
+        self.stepwise = stepwise
+        self.graphs_failed = False
         model_parts = runner.model_parts
         self.name = "tree" if model_parts.encoder is None else "shared_encoder"
         self.encoder, self.decoder = (Stack(runner, model_parts.stacks[index]) for index in (0, -1))
         named = model_parts.decoder.named_modules()
         self.cross_modules = frozenset(module for name, module in named if _CROSS_ATTENTION.search(name))
-        last = [pair for block in model_parts.blocks[-1:] for pair in block.named_modules()]
+        self.tuned_modules = frozenset(
+            module
+            for module in model_parts.decoder.modules()
+            if getattr(module, "attn_temperature_tuning", False) and not module.use_rope
+        )
+        self.mixers = [mixer for block in model_parts.blocks for mixer in find_mixers(block)]
+        last = [
+            pair
+            for block in model_parts.blocks[-1:]
+            if not find_mixers(block)
+            for pair in block.named_modules()
+        ]
         self.last_layers = [module for name, module in last if _FEEDS_NO_KEY.fullmatch(name)]
 
     @property
@@ -99,27 +114,59 @@ class Packed:
     def hidden(self, tree: Tree, cache: KVCache | None, recompute: bool) -> Tensor:
         """The hidden states of the tree's read nodes."""
         store = None if cache is None else cache.decoder
-        fresh, places = _place(tree, store)
+        fresh, places, stored = _place(tree, store, bool(self.mixers))
         depths, read = tree.depth[fresh], np.searchsorted(fresh, tree.read)
         within = Pattern(tree_tiles(tree, fresh, places, self.call_cost), recompute, store, places[fresh])
-        if self.name == "tree":
-            encoding, plan = None, Plan(within)
-            inputs = self.decoder.inputs(tree.tokens[fresh], depths)
-        else:
-            encoding = self._encoding(_sources(tree, fresh), cache, recompute)
-            plan = Plan(within, encoding.across, self.cross_modules)
-            inputs = self.decoder.inputs(tree.tokens[fresh], depths, "decoder_")
-            inputs["encoder_outputs"] = encoding.output
-        setting = partial(
-            self.decoder.planned, plan, depths, partial(self._prune_last_block, read, len(fresh))
-        )
-        with self.runner.running(setting, recompute, cache):
-            states = self.runner.decode(**inputs)[0]
-        if not within.calls:
+        encoding = None if self.name == "tree" else self._encoding(_sources(tree, fresh), cache, recompute)
+        segments = self._segments(tree, fresh, stored, store is not None) if self.mixers else None
+
+        def changes() -> list[Patch]:
+            return self._prune_last_block(read, len(fresh)) + (self._mixing(segments.run) if segments else [])
+
+        tokens, at = self.runner.tensor(np.stack([tree.tokens[fresh], depths]))
+        plan = Plan(within, at, int(depths.max()), encoding.across if encoding else None)
+        states = self._decode(tokens, plan, encoding and encoding.output, changes, cache, recompute)
+        if not within.calls and not self.mixers:
             raise NotImplementedError("it does not use transformers' attention interface")
         if cache is not None:
             _keep(cache, tree, places, encoding)
-        return take(states.squeeze(0), read)
+            if segments:
+                cache.decoder.states |= {int(places[fresh[at]]): kept for at, kept in segments.kept.items()}
+        return take(states, read)
+
+    def step(self, tokens: Tensor, plan: Plan, mix: Callable[..., Tensor], cache: KVCache | None) -> Tensor:
+        """The hidden states of a row with one token of each sequence, whose pasts `plan` and `mix` hold."""
+        encoded = self.runner.blank_encoding()
+        return self._decode(tokens, plan, encoded, partial(self._mixing, mix), cache, False)
+
+    def _decode(
+        self,
+        tokens: Tensor,
+        plan: Plan,
+        encoded: Any,
+        changes: Callable[[], list[Patch]],
+        cache: KVCache | None,
+        recompute: bool,
+    ) -> Tensor:
+        plan = plan._replace(cross_modules=self.cross_modules, tuned_modules=self.tuned_modules)
+        if self.name == "tree":
+            inputs = self.decoder.inputs(tokens, plan.positions)
+        else:
+            inputs = self.decoder.inputs(tokens, plan.positions, "decoder_") | {"encoder_outputs": encoded}
+        with self.runner.running(partial(self.decoder.planned, plan, changes), recompute, cache):
+            return self.runner.decode(**inputs)[0].squeeze(0)
+
+    def _mixing(self, run: Callable[..., Tensor]) -> list[Patch]:
+        return [
+            (mixer, "forward", partial(mixer_forward, run, mixer, mixer.forward)) for mixer in self.mixers
+        ]
+
+    def _segments(self, tree: Tree, fresh: np.ndarray, stored: dict[int, State], caches: bool) -> Segments:
+        in_row = np.full(len(tree.tokens) + 1, -1)  # the last entry stands for a root's parent
+        in_row[fresh] = np.arange(len(fresh))
+        ends = {int(in_row[path[line.first]]) for line, path in zip(tree.lines, tree.paths, strict=True)}
+        starts = {int(in_row[node]): state for node, state in stored.items()}
+        return Segments(in_row[tree.parents()[fresh]], starts, ends if caches else (), self.runner.device)
 
     def _prune_last_block(self, read: np.ndarray, length: int) -> list[Patch]:
         """Patches that run the last block's position-wise layers only where a position is read."""
@@ -140,30 +187,36 @@ class Packed:
     def _encode(self, sources: Sequence[Ids], cache: KVCache | None, recompute: bool) -> Any:
         lengths = [len(source) for source in sources]
         blocks = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
-        plan, depths = (
-            Plan(Pattern(block_tiles(lengths, blocks, self.call_cost), recompute)),
-            positions(lengths),
-        )
-        with self.runner.running(partial(self.encoder.planned, plan, depths), recompute, cache):
-            return self.runner.model_parts.stacks[0](**self.encoder.inputs(np.concatenate(sources), depths))
+        tokens, at = self.runner.tensor(np.stack([np.concatenate(sources), positions(lengths)]))
+        plan = Plan(Pattern(block_tiles(lengths, blocks, self.call_cost), recompute), at, max(lengths) - 1)
+        with self.runner.running(partial(self.encoder.planned, plan), recompute, cache):
+            return self.runner.model_parts.stacks[0](**self.encoder.inputs(tokens, at))
 
 
-def _place(tree: Tree, store: KeyValues | None) -> tuple[np.ndarray, np.ndarray]:
-    """The nodes that must be computed, and where every node's key is: in the row, or in the store."""
+def _place(
+    tree: Tree, store: KeyValues | None, recurrent: bool
+) -> tuple[np.ndarray, np.ndarray, dict[int, State]]:
+    """The nodes to compute, every node's place in the row or the store, and the states that nodes go on from."""
     if store is None:
-        return (np.arange(len(tree.tokens)),) * 2
-    slots = np.full(len(tree.tokens), -1)
+        return np.arange(len(tree.tokens)), np.arange(len(tree.tokens)), {}
+    slots, needed, stored = np.full(len(tree.tokens), -1), [tree.read], {}
     for line, path in zip(tree.lines, tree.paths, strict=True):
         known = store.find(line.source, line.tokens[: line.first])
+        if recurrent:  # it can go on only from where a state was kept
+            known = known[: store.with_state(known).max(initial=-1) + 1]
+            needed.append(path[len(known) :])
+            if len(known):
+                stored[int(path[len(known)])] = store.states[known[-1]]
         slots[path[: len(known)]] = known
-    slots[tree.read] = -1
+    slots[np.concatenate(needed)] = -1
     fresh = np.flatnonzero(slots < 0)
     slots[fresh] = store.allocate(len(fresh))
-    return fresh, slots
+    return fresh, slots, stored
 
 
 def _keep(cache: KVCache, tree: Tree, places: np.ndarray, encoding: Encoding | None) -> None:
     """Cache the contexts' keys and values. Candidates are left out, since few passes continue one."""
+    cache.decoder.latest = places
     for line, path in zip(tree.lines, tree.paths, strict=True):
         cache.decoder.keep(line.source, line.tokens[: line.first + 1], places[path[: line.first + 1]])
     for source, slots in encoding.slots.items() if encoding else ():

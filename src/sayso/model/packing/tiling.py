@@ -51,6 +51,12 @@ def positions(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)
 
 
+def bucket(size: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16... that holds `size`."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power
+
+
 def _merge(runs: Iterable[tuple[int, int, int]], call_cost: int) -> list[int]:
     """Where tiles start and end, given each run's queries, own keys and keys shared with the run before."""
     edges, queries, keys, waste = [0], 0, 0, 0

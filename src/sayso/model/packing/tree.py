@@ -64,6 +64,14 @@ class Tree:
     def ancestors(self, node: int) -> np.ndarray:
         return self.paths[self.order[self.run[node]]][: self.depth[node]]
 
+    def parents(self) -> np.ndarray:
+        """Each node's parent, or -1."""
+        parents = np.arange(len(self.tokens)) - 1
+        for index, shared in zip(self.order, self.shared, strict=True):
+            if shared < len(path := self.paths[index]):
+                parents[path[shared]] = path[shared - 1] if shared else -1
+        return parents
+
     def last_runs(self) -> np.ndarray:
         """For each node, the last run below it."""
         last = np.empty_like(self.run)

@@ -1,0 +1,331 @@
+"""A batch of sequences that grow by a token at each step, with their keys and values in place.
+
+A prompt's keys lie apart from those of the rows that continue it, so all those rows read them in one
+product. The two parts of the attention are then joined by their log-sum-exps. A step depends only on one
+small tensor and a few bucketed sizes, so that a GPU can replay it.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sayso.model.packing.attention import Plan, Rule, Scoring
+from sayso.model.packing.cuda_graphs import StepGraphs
+from sayso.model.packing.kv_cache import KeyValues, KVCache, State
+from sayso.model.packing.packed import Packed
+from sayso.model.packing.recurrent import Mix
+from sayso.model.packing.tiling import bucket, positions
+from sayso.model.packing.tree import Line, Tree
+
+_FIRST_LENGTH = 32  # of the rows' own keys; it doubles from there
+_HIDDEN = -1e30  # added to a masked score. It is finite, since a window may hide all of a prompt.
+Arrays = dict[Hashable, Tensor]  # by layer and name; each is [places, heads, tokens, head size]
+
+
+class Capacity(NamedTuple):
+    rows: int
+    prompts: int
+    width: int  # the most rows that continue one prompt
+    prompt_tokens: int
+    source_tokens: int
+    new_tokens: int
+
+
+class Shape(NamedTuple):
+    """How much of a batch's capacity a step computes."""
+
+    rows: int
+    prompts: int
+    new_tokens: int
+
+
+@dataclass(eq=False)
+class Prompt:
+    line: Line
+    state: State | None  # after its last token, if the model has recurrent layers
+    users: int = 0  # its rows that have not finished, in the batch or waiting
+
+
+@dataclass(eq=False)
+class Row:
+    prompt: Prompt
+    tokens: list[int]  # those after the prompt. The next step feeds the last.
+
+    def __post_init__(self) -> None:
+        self.prompt.users += 1
+
+
+class DecodeBatch:
+    """Prompts and rows each have a place. None marks one that is free, and is computed as padding."""
+
+    def __init__(self, layout: Packed, capacity: Capacity, graphs: bool = False) -> None:
+        self.layout = layout
+        self.capacity = capacity
+        self.prompts: list[Prompt | None] = []
+        self.rows: list[Row | None] = []
+        self.prompt_arrays: Arrays = {}
+        self.source_arrays: Arrays = {}  # for cross-attention
+        self.row_arrays: Arrays = {}
+        self.row_states: State = {}
+        self.length = 0  # the tokens that `row_arrays` hold for each row
+        self._graphs = StepGraphs(layout) if graphs else None
+
+    @property
+    def free_rows(self) -> int:
+        return self.capacity.rows - len(self.rows) + self.rows.count(None)
+
+    @property
+    def free_prompts(self) -> int:
+        return self.capacity.prompts - len(self.prompts) + self.prompts.count(None)
+
+    def add_prompts(self, tree: Tree, lines: Sequence[int], cache: KVCache) -> list[Prompt]:
+        """Take these lines of the tree as prompts. The tree's pass must be the cache's latest."""
+        slots = [cache.decoder.latest[tree.paths[index]] for index in lines]
+        states = (cache.decoder.states.get(own[-1]) for own in slots)
+        prompts = [Prompt(tree.lines[index], state) for index, state in zip(lines, states, strict=True)]
+        places = self._tensor(_occupy(self.prompts, prompts))
+        self._copy_in(self.prompt_arrays, places, cache.decoder, slots, self.capacity.prompt_tokens)
+        if self.capacity.source_tokens:
+            sources: list[Any] = [cache.sources.find_whole(prompt.line.source) for prompt in prompts]
+            self._copy_in(self.source_arrays, places, cache.sources, sources, self.capacity.source_tokens)
+        return prompts
+
+    def _copy_in(
+        self, arrays: Arrays, places: Tensor, store: KeyValues, slots: Sequence[np.ndarray], length: int
+    ) -> None:
+        index = self._tensor([np.resize(own, length) for own in slots])  # what is repeated will be masked
+        for name, stored in store.arrays.items():
+            if name not in arrays:
+                arrays[name] = stored.new_zeros(
+                    self.capacity.prompts, stored.shape[1], length, stored.shape[2]
+                )
+            arrays[name][places.to(stored.device)] = stored[index.to(stored.device)].transpose(1, 2)
+
+    def add_rows(self, rows: Sequence[Row]) -> None:
+        places = _occupy(self.rows, rows)
+        if not (states := [row.prompt.state for row in rows if row.prompt.state]):
+            return
+        index = self._tensor(places)
+        for mixer, layer in states[0].items():
+            arrays = self.row_states.setdefault(mixer, {})
+            for key, like in layer.items():
+                if key not in arrays:
+                    arrays[key] = like.new_zeros(self.capacity.rows, *like.shape[1:])
+                arrays[key][index.to(like.device)] = torch.cat([state[mixer][key] for state in states])
+
+    def remove(self, places: Iterable[int]) -> None:
+        for place in places:
+            row, self.rows[place] = self.rows[place], None
+            assert row is not None
+            row.prompt.users -= 1
+        self.prompts = [prompt if prompt and prompt.users else None for prompt in self.prompts]
+
+    def keep(self, places: Iterable[int], store: KeyValues, room: float) -> None:
+        """Store what these rows have been fed, up to `room` bytes, for a later call that continues them."""
+        found, token_bytes, state_bytes = [], store.token_bytes, store.state_bytes
+        for place in places:
+            row: Any = self.rows[place]
+            line = row.prompt.line
+            room -= len(row.tokens) * token_bytes + state_bytes
+            if room >= 0 and len(known := store.find(line.source, line.tokens)) == len(line.tokens):
+                found.append((place, line, tuple(row.tokens), known, store.allocate(len(row.tokens))))
+        if not found:
+            return
+        counts = [len(own) for *_, own in found]
+        rows = np.repeat([place for place, *_ in found], counts)
+        index = self._tensor([rows, positions(counts), np.concatenate([own for *_, own in found])])
+        for name, array in self.row_arrays.items():
+            at = index.to(array.device)
+            store.write(name, at[2], array[at[0], :, at[1]])
+        for place, line, tokens, known, own in found:
+            if self.row_states:
+                store.states[int(own[-1])] = {
+                    mixer: {key: array[place : place + 1].clone() for key, array in layer.items()}
+                    for mixer, layer in self.row_states.items()
+                }
+            store.keep(line.source, line.tokens + tokens, np.concatenate([known, own]))
+
+    def close_gaps(self) -> None:
+        """Move rows and prompts to the first places, where that makes a step smaller."""
+        self._close(self.rows, [*self.row_arrays.values(), *self._state_arrays()])
+        self._close(self.prompts, [*self.prompt_arrays.values(), *self.source_arrays.values()])
+
+    def _close(self, places: list[Any], arrays: Sequence[Tensor]) -> None:
+        size = bucket(len(places) - places.count(None))
+        moved = [index for index in range(size, len(places)) if places[index] is not None]
+        if moved:
+            index = self._tensor([moved, _occupy(places, [places[at] for at in moved])])
+            for array in arrays:
+                source, target = index.to(array.device)
+                array[target] = array[source]
+        del places[size:]
+
+    def hidden(self, cache: KVCache | None) -> Tensor:
+        """Feed each row's last token. The result has a hidden state for each place, and some for padding."""
+        most = self.capacity
+        longest = max(len(row.tokens) for row in self.rows if row)
+        shape = Shape(
+            min(bucket(len(self.rows)), most.rows),
+            min(bucket(len(self.prompts)), most.prompts),
+            min(max(_FIRST_LENGTH, 1 << (longest - 1).bit_length()), most.new_tokens),
+        )
+        if shape.new_tokens > self.length:
+            self._grow(shape.new_tokens)
+        run, inputs = partial(self._run, shape, cache), self._inputs(shape)
+        return self._graphs.step(shape, run, inputs, self._state_arrays()) if self._graphs else run(inputs)
+
+    def _grow(self, length: int) -> None:
+        if self._graphs:
+            self._graphs.clear()  # they hold the old arrays' addresses
+        for name, like in self.prompt_arrays.items():
+            grown = like.new_zeros(self.capacity.rows, like.shape[1], length, like.shape[3])
+            if self.length:
+                grown[:, :, : self.length] = self.row_arrays[name]
+            self.row_arrays[name] = grown
+        self.length = length
+
+    def _inputs(self, shape: Shape) -> Tensor:
+        """The fields of `_Inputs`, end to end."""
+        width, place_of = self.capacity.width, {prompt: place for place, prompt in enumerate(self.prompts)}
+        columns = [(0, 1, 1, 0, 0, 0)] * shape.rows
+        members, taken = [0] * (shape.prompts * width), [0] * shape.prompts
+        for index, row in enumerate(self.rows):
+            if row is not None:
+                line, place = row.prompt.line, place_of[row.prompt]
+                lengths = (len(line.tokens), len(line.source), len(row.tokens) - 1)
+                columns[index] = (row.tokens[-1], *lengths, place, taken[place])
+                members[place * width + taken[place]] = index
+                taken[place] += 1
+        return self._tensor(np.concatenate([np.array(columns).T.ravel(), members]))
+
+    def _run(self, shape: Shape, cache: KVCache | None, inputs: Tensor) -> Tensor:
+        columns = inputs[: 6 * shape.rows].view(6, -1)
+        given = _Inputs(*columns, inputs[6 * shape.rows :])  # type: ignore[call-arg]
+        within = _Attention(shape, given, self.prompt_arrays, self.row_arrays)
+        across = _Attention(shape, given, self.source_arrays, None) if self.source_arrays else None
+        reach = self.capacity.prompt_tokens + shape.new_tokens
+        return self.layout.step(given.tokens, Plan(within, within.positions, reach, across), self._mix, cache)
+
+    def _mix(self, mixer: nn.Module, mix: Mix, row: Tensor) -> Tensor:
+        held = {key: array[: row.shape[1]] for key, array in self.row_states[mixer].items()}
+        state = dict(held)
+        output = mix(row.transpose(0, 1), state)
+        for key, array in held.items():
+            if state[key] is not array:
+                array.copy_(state[key])
+        return output.transpose(0, 1)
+
+    def _state_arrays(self) -> list[Tensor]:
+        return [array for layer in self.row_states.values() for array in layer.values()]
+
+    def _tensor(self, numbers: Any) -> Tensor:
+        return self.layout.runner.tensor(np.asarray(numbers, np.int64))
+
+
+def _occupy(places: list[Any], items: Sequence[Any]) -> list[int]:
+    """Put the items in the first free places, and return those."""
+    free = [index for index, item in enumerate(places) if item is None][: len(items)]
+    free += range(len(places), len(places) + len(items) - len(free))
+    for index, item in zip(free, items, strict=True):
+        places[index : index + 1] = [item]
+    return free
+
+
+class _Inputs(NamedTuple):
+    """What changes from step to step. All but the last have a number for each row."""
+
+    tokens: Tensor
+    prompt_lengths: Tensor
+    source_lengths: Tensor
+    written: Tensor  # the row's own keys before this step
+    places: Tensor  # of its prompt
+    ranks: Tensor  # among its prompt's rows
+    members: Tensor  # [prompts × width], the row at each place and rank
+
+
+class _Attention:
+    """One step's attention in every layer: over each row's prompt, and over its own keys if it has any."""
+
+    def __init__(self, shape: Shape, inputs: _Inputs, shared: Arrays, own: Arrays | None) -> None:
+        self.shape, self.inputs, self.shared, self.own = shape, inputs, shared, own
+        self.positions = inputs.prompt_lengths + inputs.written
+        self.rows = torch.arange(shape.rows, device=self.positions.device)
+        self.calls = 0
+        self._masks: dict[Hashable, tuple[Tensor, Tensor]] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """[1, heads, rows, size] to [1, rows, heads, size]."""
+        shape, names = self.shape, [(self.calls, "keys"), (self.calls, "values")]
+        if query.device != self.rows.device:  # the model spans several devices
+            self.inputs = _Inputs(*(tensor.to(query.device) for tensor in self.inputs))
+            self.positions, self.rows = self.positions.to(query.device), self.rows.to(query.device)
+        inputs, (keys, values) = self.inputs, (self.shared[name][: shape.prompts] for name in names)
+        # The query heads that share a key head count as further queries, so no key is repeated.
+        query = query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1))
+        groups = query.shape[2]
+        if (kind := (scoring.rule, scoring.bias, query.shape, query.device)) not in self._masks:
+            self._masks[kind] = self._make_masks(scoring, query, keys.shape[2])
+        shared_mask, own_mask = self._masks[kind]
+
+        output, total = _attend_part(self._by_prompt(query), keys, values, shared_mask, scoring)
+        output = output.unflatten(2, (-1, groups))[inputs.places, :, inputs.ranks]
+        if self.own is not None:
+            total = total.unflatten(2, (-1, groups))[inputs.places, :, inputs.ranks]
+            keys, values = (self.own[name][: shape.rows, :, : shape.new_tokens] for name in names)
+            keys[self.rows, :, inputs.written] = key[0].transpose(0, 1)
+            values[self.rows, :, inputs.written] = value[0].transpose(0, 1)
+            own, own_total = _attend_part(query, keys, values, own_mask, scoring)
+            output = output.float().lerp_(own.float(), (own_total - total).sigmoid_()[..., None])
+            if scoring.sinks is not None:
+                output *= (total.logaddexp(own_total) - scoring.sinks.view(-1, groups)).sigmoid()[..., None]
+        return output.to(value.dtype).flatten(1, 2)[None]
+
+    def _by_prompt(self, rows: Tensor) -> Tensor:
+        """[rows, heads, groups, size] to [prompts, heads, width × groups, size]."""
+        grid = rows.index_select(0, self.inputs.members).unflatten(0, (self.shape.prompts, -1))
+        return grid.transpose(1, 2).flatten(2, 3)
+
+    def _make_masks(self, scoring: Scoring, query: Tensor, prompt_tokens: int) -> tuple[Tensor, Tensor]:
+        inputs = self.inputs
+        lengths = inputs.source_lengths if self.own is None else inputs.prompt_lengths
+        old, new = (
+            torch.arange(n, device=query.device)[None] for n in (prompt_tokens, self.shape.new_tokens)
+        )
+        shared = self._mask(old < lengths[:, None], old, scoring.rule, scoring.bias, query)
+        own = self._mask(
+            new <= inputs.written[:, None], new + lengths[:, None], scoring.rule, scoring.bias, query
+        )
+        return self._by_prompt(shared.expand(-1, -1, query.shape[2], -1)), own
+
+    def _mask(
+        self, visible: Tensor, key_positions: Tensor, rule: Rule | None, bias: Tensor | None, query: Tensor
+    ) -> Tensor:
+        """What is added to the scores, as [rows, heads or 1, groups or 1, keys]."""
+        if rule is not None:
+            visible = visible & rule.between(self.positions[:, None], key_positions)
+        mask = torch.where(visible, 0.0, _HIDDEN)[:, None, None]
+        if bias is not None:
+            table = bias.flatten(0, 2).to(query.device)
+            distances = key_positions - self.positions[:, None] + table.shape[1] // 2
+            by_head = table[:, distances.clamp(0, table.shape[1] - 1)]
+            mask = mask + by_head.transpose(0, 1).unflatten(1, query.shape[1:3])
+        return mask.to(query.dtype)
+
+
+def _attend_part(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    """Attention over some of the keys, and the log-sum-exp of its scores."""
+    if query.is_cpu and scoring.cap is None and keys.shape == values.shape:
+        fused = torch._scaled_dot_product_flash_attention_for_cpu
+        return fused(query, keys, values, attn_mask=mask, scale=scoring.scale)
+    scores = (query @ keys.mT).float() * scoring.scale
+    if scoring.cap is not None:
+        scores = torch.tanh(scores / scoring.cap) * scoring.cap
+    scores += mask
+    return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)
