@@ -307,7 +307,7 @@ class Generator:
     def _draw(
         self, samples: Sequence[Sample], rows: list[int], hidden: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
-        """The samples' tokens above the bits of their log-probabilities, to fetch at once, and their heads."""
+        """The tokens above the bits of their log-probabilities, to fetch at once, and the heads."""
         settings = self.sampling
         if settings.adjust is not None:  # it is shown no padding, and equal samples once
             keys = [

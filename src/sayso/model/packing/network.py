@@ -89,7 +89,7 @@ class Network(nn.Module):
         cache: KVCache | None = None,
         recompute: bool = False,
     ) -> Any:
-        """Give `read` the float32 hidden states of a tree's read nodes or a batch's rows. Return its result."""
+        """`read` of the float32 hidden states of a tree's read nodes, or of a batch's rows."""
         if isinstance(tree, DecodeBatch):
             hidden = tree.hidden(cache)
         else:

@@ -196,7 +196,7 @@ class Packed:
 def _place(
     tree: Tree, store: KeyValues | None, recurrent: bool
 ) -> tuple[np.ndarray, np.ndarray, dict[int, State]]:
-    """The nodes to compute, every node's place in the row or the store, and the states that nodes go on from."""
+    """The nodes to compute, each node's place in the row or the store, and the states to go on from."""
     if store is None:
         return np.arange(len(tree.tokens)), np.arange(len(tree.tokens)), {}
     slots, needed, stored = np.full(len(tree.tokens), -1), [tree.read], {}
