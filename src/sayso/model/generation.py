@@ -211,7 +211,7 @@ class Generator:
 
     def _prefill(self, batch: DecodeBatch, groups: Sequence[Group]) -> dict[Row, Sample]:
         """Draw each sample's first token, and make rows of those that go on."""
-        rows = {}
+        rows: dict[Row, Sample] = {}
         for part in self.network.passes([group[0].pair for group in groups], self.budget):
             members = [groups[index] for index in part]
             tree = self._tree_pass(members)

@@ -97,7 +97,8 @@ class KeyValues:
         token_bytes, state_bytes = max(self.token_bytes, 8), self.state_bytes
         if (self._capacity - len(self._free)) * token_bytes + len(self.states) * state_bytes <= budget:
             return
-        live, used, states = np.zeros(self._capacity, bool), 0, {}
+        live, used = np.zeros(self._capacity, bool), 0
+        states: dict[int, State] = {}
         for key, slots in reversed(list(self._slots.items())):
             # A next turn continues the last reply or, if its template rewrites that, the last prompt.
             ends = [slot for slot in slots[self.with_state(slots)[-2:]].tolist() if slot not in states]
