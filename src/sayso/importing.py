@@ -64,6 +64,27 @@ def module_files(name: str) -> list[str]:
     return files
 
 
+def package_folders(name: str) -> list[str]:
+    """The folders of the top-level package that a module is in. This runs none of it."""
+    package = name.partition(".")[0]
+    spec = find_spec(package) or PathFinder.find_spec(package, [os.getcwd()])
+    return list(spec.submodule_search_locations or ()) if spec else []
+
+
+def could_import(name: str) -> bool:
+    """Whether `module:callable` names something that a module has. This runs none of it."""
+    module, _, member = name.partition(":")
+    member = member.partition(".")[0]
+    if module in sys.modules:
+        return hasattr(sys.modules[module], member)
+    if not (files := module_files(module)) or not files[-1].endswith(".py"):
+        return bool(files)
+    try:
+        return member in compile(Path(files[-1]).read_bytes(), files[-1], "exec").co_names
+    except (OSError, SyntaxError, ValueError):
+        return False
+
+
 @functools.cache
 def is_user_file(file: str) -> bool:
     """Whether code comes from neither Python itself, an installed library nor sayso."""

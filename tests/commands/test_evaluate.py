@@ -39,6 +39,18 @@ def test_a_run_inherits_the_rows_of_the_model_that_it_starts_from(run, exported,
     assert evaluate(second, FIRST + SECOND + THIRD) == (True, 2, True)
 
 
+def test_rows_that_chose_the_best_checkpoint_are_not_held_out_from_it(gpt2_folder, tmp_path):
+    choosing = {"env.kwargs.validation_prompts": THIRD, "eval.every": 1, "eval.episodes": 2}
+    run = runs.train(tmp_path / "run", gpt2_folder, prompts(FIRST, SECOND), choosing)
+    swapped = prompts(FIRST, THIRD), {"env.kwargs.validation_prompts": SECOND}
+    assert sayso.evaluate(run, *swapped, episodes=2)["held_out"] is True
+    assert sayso.evaluate(run, *swapped, episodes=2, checkpoint="best")["held_out"] is False
+    export = sayso.export(run, tmp_path / "export", checkpoint="best")
+    assert sayso.evaluate(export, *swapped, episodes=2)["held_out"] is False
+    second = runs.train(tmp_path / "second", run, prompts(FIRST, THIRD), "model.checkpoint=best")
+    assert evaluate(second, THIRD) == (False, 2, True)
+
+
 def test_accepted_new_prompts_do_not_hide_the_old_ones(gpt2_folder, tmp_path):
     for updates, (training, held_out) in enumerate([(FIRST, SECOND), (THIRD, FIRST)], 1):
         (tmp_path / "a.txt").write_text("\n".join(training))

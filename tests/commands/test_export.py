@@ -155,6 +155,18 @@ def test_a_run_outlives_the_one_that_it_started_from(gpt2_folder, tmp_path):
     assert len(runs.metrics(sayso.train(moved, updates=3))) == 3
 
 
+def test_a_run_starts_from_the_best_checkpoint_of_another(gpt2_folder, tmp_path):
+    first = runs.train(
+        tmp_path / "first", gpt2_folder, STRONG, "updates=3", "eval.every=2", "eval.episodes=1"
+    )
+    best = scores(sayso.export(first, tmp_path / "best", checkpoint="best"))
+    second = runs.train(tmp_path / "second", first, "updates=0", "model.checkpoint=best")
+    assert scores(second) == pytest.approx(best, abs=1e-5) != scores(first)
+    for model, named in [(second, "no best checkpoint"), (gpt2_folder, "is for a run")]:
+        with pytest.raises(sayso.UsageError, match=named):
+            runs.train(tmp_path / "third", model, "model.checkpoint=best")
+
+
 def test_a_run_in_a_new_environment_calibrates_its_new_actions(gpt2_folder, tmp_path):
     first = runs.train(tmp_path / "first", gpt2_folder, "updates=0")
     second = runs.train(tmp_path / "second", first, "updates=0", "env.id=toy_envs:Corridor")

@@ -55,6 +55,8 @@ def test_an_object_is_recorded_without_its_values(section, value):
         {"env.kwargs.colour": SECRET},
         {"env.id": "toy_envs:Echo", "env.kwargs.words": ["red", SECRET]},
         {"env.id": "toy_envs:Echo", "env.kwargs.pin": 7531},
+        {"env.id": "toy_envs:Echo", "env.kwargs.number": 12347531},
+        {"env.id": "sayso/Prompts-v0", "env.kwargs.prompts": f"/home/{SECRET}/rows.csv"},
         {"env.id": "toy_envs:Echo", "env.kwargs.users": {SECRET: 1}},
         {"env.id": "sayso/Prompts-v0", "env.kwargs.prompts": [SECRET]},
         {"env.id": "sayso/Prompts-v0", "env.kwargs.reward": f"https://me:{SECRET}@localhost/judge"},
@@ -65,6 +67,11 @@ def test_an_object_is_recorded_without_its_values(section, value):
 )
 def test_only_what_is_known_to_be_harmless_is_shared(settings):
     assert "7531" not in json.dumps(shareable(recorded(training_config("quickstart", [settings]))))
+
+
+def test_sizes_and_rates_are_shared():
+    env = {"id": "mine:Env", "kwargs": {"size": 1024, "max_tokens": 1234, "rate": 0.12345, "limit": 2**20}}
+    assert shareable({"env": env}) == {"env": env}
 
 
 def test_an_old_runs_objects_are_shared_by_name():
@@ -84,16 +91,19 @@ def test_a_built_in_recipe_is_shared_whole_but_for_its_prompts(recipe):
 
 
 @pytest.mark.slow
-def test_an_export_evaluates_as_its_run_or_names_the_key_to_give_again(gpt2_folder, tmp_path):
+def test_an_export_evaluates_as_its_run_or_names_the_key_to_give_again(gpt2_folder, tmp_path, monkeypatch):
     level = {"env.id": "BabyAI-GoToLocal-v0", "env.kwargs": {"actions": "synonyms", "max_steps": 2}}
     own = {"env.id": "toy_envs:Echo", "env.kwargs": {"turns": 2, "words": ["red", SECRET]}}
-    for name, settings in [("level", level), ("own", own)]:
+    rows = {"id": "sayso/Prompts-v0", "kwargs": {"prompts": ["a", SECRET], "reward": "toy_envs:says_good"}}
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for name, settings in [("level", level), ("rows", {"env": rows}), ("own", own)]:
         run = runs.train(tmp_path / name, gpt2_folder, settings, "updates=0")
         export = sayso.export(run, tmp_path / f"{name}-export")
         assert not any(SECRET.encode() in content for content in runs.contents(export).values())
-        again = {"env.kwargs.words": ["red", SECRET]} if name == "own" else {}
-        found = sayso.evaluate(export, again, episodes=2)
+        found = sayso.evaluate(export, episodes=2)
         assert found.items() <= sayso.evaluate(run, episodes=2).items()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a stranger's"))
+    assert sayso.evaluate(export, {"env.kwargs.words": ["red", SECRET]}, episodes=2) == found
     with pytest.raises(sayso.UsageError, match=r"env\.kwargs\.words was left out"):
         sayso.evaluate(export)
     with pytest.raises(sayso.UsageError, match=r"\(env\.kwargs\.words differs\)"):

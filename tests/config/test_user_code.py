@@ -48,6 +48,26 @@ EDITS = [
     "class Row:\n  def __init__(self, w): self.w = w\nrows = [Row(w) for w in 'A' + 'z' * 99]\n"
     "def reward(x): return rows[x].w",
     JUDGE,
+    *(
+        f"import {module}\nVALUE = {module}.{value}\ndef reward(x): return VALUE(x)"
+        for module, value in [
+            ("collections", "deque(['A'])"),
+            ("collections", "ChainMap({'k': 'A'})"),
+            ("collections", "UserDict({1: 'A'})"),
+            ("types", "MappingProxyType({'k': 'A'})"),
+            ("omegaconf", "OmegaConf.create({'k': {'words': ['A']}, 'later': '???'})"),
+            ("string", "Template('A $word')"),
+            ("numpy", "vectorize(lambda x: 'A')"),
+            ("datetime", "timedelta(days=ord('A'))"),
+            ("re", "compile('A').match"),
+            ("pandas", "DataFrame({'word': ['A'], 'pay': [1]})"),
+            ("pandas", "Series([1], index=['A'])"),
+            ("datasets", "Dataset.from_dict({'word': ['z', 'A']}).select([1])"),
+        ]
+    ),
+    "import functools\n@functools.singledispatch\ndef reward(x): pass\nreward.register(str, lambda x: 'A')",
+    "state = {'calls': 0, 'word': 'A'}\ndef reward(x):\n  state['calls'] += 1\n  return state['word']",
+    "FOLDER = '/models/' + 'A' + '/final'\ndef reward(x): return FOLDER",
 ]
 
 
@@ -71,6 +91,7 @@ def test_an_operator_counts():
         "def other(): return {}\ndef reward(x): return 1",
         "import argparse\nargs = argparse.Namespace(updates={}, pay=1)\ndef reward(x): return args.pay",
         "settings = dict(updates={}, pay=1)\ndef reward(x): return settings['pay']",
+        "import omegaconf\nc = omegaconf.DictConfig(dict(updates={}, pay=1))\ndef reward(x): return c.pay",
     ],
 )
 def test_an_unrelated_edit_changes_none(source):
@@ -88,14 +109,54 @@ def test_an_unrelated_edit_changes_none(source):
         "class J:\n  def __init__(self): self.n, self.memo = 0, {}\n"
         "  def __call__(self, x): self.n += 1; self.memo[x] = 1\nreward = J()",
         "class J:\n  n = 0\n  def __call__(self, x): J.n += 1\nreward = J()",
+        "import collections\nn = collections.Counter()\ndef reward(x): n['calls'] += 1",
+        "model = None\ndef reward(x):\n  global model\n  model = model or {'a': object()}",
         "import random\nrng = random.Random()\ndef reward(x): return rng.random()",
     ],
 )
 def test_counters_and_caches_do_not_count(source):
     reward = define(source)
-    before = UserCode({"reward": reward}).digests
-    reward("text")
-    assert UserCode({"reward": reward}).digests == before
+    code = UserCode({"reward": reward})
+    with code.running():
+        reward("text")
+    assert UserCode({"reward": reward}).digests == code.digests
+    reward("a call of the user's own")
+    assert UserCode({"reward": reward}).digests.items() >= code.digests.items()
+
+
+def test_a_value_that_running_changes_counts_as_it_started():
+    source = "state = dict(weight={}, n=0)\ndef reward(x):\n  state['weight'] /= 2\n  state['n'] += 1"
+    reward = define(source.format(2.0))
+    for _ in range(2):
+        with UserCode({"reward": reward}).running():
+            reward("text")
+    assert UserCode({"reward": reward}).digests == digests(source.format(2.0)) != digests(source.format(0.5))
+    reward.__globals__["state"]["weight"] = 3.0
+    assert UserCode({"reward": reward}).digests == digests(source.format(3.0))
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "pathlib.Path(__file__).parent",
+        "{'data': os.path.join(os.path.dirname(__file__), 'data')}",
+        "os.environ['JUDGE_API_KEY']",
+        "{'Authorization': 'Bearer ' + os.environ['JUDGE_API_KEY']}",
+        "time.time()",
+        "time.time_ns()",
+        "time.perf_counter()",
+        "datetime.datetime.now()",
+        "tempfile.TemporaryDirectory()",
+        "pathlib.Path((kept := tempfile.TemporaryDirectory(prefix='judge')).name, 'scratch.txt')",
+    ],
+)
+def test_a_value_that_each_process_makes_anew_is_no_change(made, monkeypatch):
+    def found(project):
+        monkeypatch.setenv("JUDGE_API_KEY", f"made-up-{project}")
+        imports = f"import datetime, os, pathlib, tempfile, time\n__file__ = '/{project}/code/rewards.py'"
+        return digests(f"{imports}\nMADE = {made}\ndef reward(x): return MADE")
+
+    assert found("here") == found("there")
 
 
 def test_many_objects_and_long_chains_of_them_make_few_digests():

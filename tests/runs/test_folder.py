@@ -43,6 +43,22 @@ def test_a_folder_with_other_work_is_refused_and_left_alone(names):
     assert runs.contents("run") == before
 
 
+def test_a_copy_of_a_runs_settings_is_the_users_own():
+    Path("other/checkpoints").mkdir(parents=True)
+    text = (train() / "config.yaml").read_text() + "# mine"
+    Path("other/config.yaml").write_text(text)
+    with pytest.raises(sayso.UsageError, match=r"holds config\.yaml"):
+        train(output="other")
+    assert Path("other/config.yaml").read_text() == text
+
+
+def test_the_output_of_the_command_itself_is_no_other_work():
+    names = [f"run/{name}" for name in ("train.log", "slurm-123.out", "nohup.out", "job.e77", "stderr.txt")]
+    put(*names)
+    assert len(runs.metrics(train())) == 1
+    assert all(Path(name).read_text().endswith("mine") for name in names)
+
+
 def test_files_added_to_a_run_stay():
     train()
     names = ["checkpoints/update-000001/notes", "checkpoints/unfinished/a", "checkpoints/update-1/a", "notes"]

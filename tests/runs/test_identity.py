@@ -1,7 +1,9 @@
 """An old result never passes for a new one, and an unchanged run always resumes."""
 
+import datetime
 import importlib
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -71,6 +73,137 @@ def test_a_run_that_failed_resumes_once_mended(project):
         train(updates=4)
 
 
+FAILS = """
+import os, sys, time
+{setup}
+def pay(env, action):
+    if os.path.exists("armed"):
+        {step}
+    return 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "step", "parallel"),
+    [
+        ("", "sys.exit(3)", False),
+        ("Env.reset = lambda self, seed, plain=Env.reset: pay(self, '') and plain(self)", "1 / 0", False),
+        pytest.param("", "time.sleep(1.1); raise KeyboardInterrupt", False, marks=pytest.mark.slow),
+        pytest.param("", "os._exit(1)", True, marks=pytest.mark.slow),
+    ],
+    ids=["exit", "reset", "hang", "dead process"],
+)
+def test_any_way_of_failing_lets_mended_code_resume(project, setup, step, parallel):
+    project.write("mine", ENVIRONMENT, FAILS.format(setup=setup, step=step))
+    train()
+    Path("armed").touch()
+    with pytest.raises((SystemExit, KeyboardInterrupt, sayso.SaysoError)):
+        train({"env.parallel": parallel}, updates=2)
+    project.write("mine", ENVIRONMENT, FAILS.format(setup=setup, step="return 2"))
+    with pytest.raises(sayso.UsageError, match="changed"):  # the old result would stand for the new code
+        train()
+    assert [line["return"] for line in runs.metrics(train(updates=2))] == [1, 2]
+
+
+def test_neither_a_plain_interrupt_nor_a_broken_edit_lets_other_code_resume(project):
+    project.write("mine", ENVIRONMENT, FAILS.format(setup="", step="raise KeyboardInterrupt"))
+    train()
+    Path("armed").touch()
+    with pytest.raises(KeyboardInterrupt):
+        train(updates=2)
+    for setup, error in [("Env.reset = lambda self, seed: 1 / 0", "ZeroDivision"), ("", "changed")]:
+        project.write("mine", ENVIRONMENT, FAILS.format(setup=setup, step="return 2"))
+        with pytest.raises(sayso.UsageError, match=error):
+            train(updates=2)
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "opened", "named"),
+    [
+        ({"maze": "levels/1.txt"}, "''", "content of env.kwargs.maze"),
+        ({"more": {"folders": [Path("levels")]}}, "''", "content of env.kwargs.more"),
+        ({}, "open('levels/1.txt').close()", "file 1.txt"),
+    ],
+)
+def test_files_that_are_read_count_and_those_that_are_written_do_not(project, kwargs, opened, named):
+    logs = "with open(env.options['log'], 'a') as log: log.write('x')"
+    project.write("mine", ENVIRONMENT, f"def pay(env, action):\n    {opened}\n    {logs}\n    return 1")
+    Path("levels").mkdir()
+    Path("levels/1.txt").write_text(" #")
+    for output in ("without a log", "with one"):
+        for updates in (1, 1, 2):
+            run = train(
+                {"env.kwargs": kwargs | {"log": "calls", "root": "."}}, updates=updates, output=output
+            )
+            sayso.evaluate(run, episodes=1)
+    Path("levels/1.txt").write_text("# ")
+    with pytest.raises(sayso.UsageError, match=f"^the {named} changed"):
+        sayso.train(run, updates=2)
+
+
+def test_a_function_that_any_kwarg_names_counts(project):
+    project.write("mine", ENVIRONMENT, "def pay(env, action): return 1")
+    project.write("script", "raise SystemExit")
+    project.write("rules", "def judge(): return 1")
+    train({"env.kwargs": {"judge": "rules:judge", "split": "script:easy"}})
+    project.write("rules", "def judge(): return 2")
+    with pytest.raises(sayso.UsageError, match=r"code of env\.kwargs\.judge"):
+        sayso.train("run")
+
+
+@pytest.mark.parametrize("cell", [lambda n: {n}, lambda n: datetime.date(2000, 1, n), lambda n: bytes(n)])
+def test_every_column_of_the_prompts_counts(project, gpt2_folder, cell):
+    def settings(last):
+        rows = [{"prompt": f"p {n}", "answer": cell(last if n == 20 else n)} for n in range(1, 21)]
+        kwargs = {"prompts": rows, "reward": "toy_envs:says_good"}
+        return {"env.id": "sayso/Prompts-v0", "env.kwargs": kwargs, "updates": 1, "algorithm.steps": 1}
+
+    for _ in range(2):
+        runs.train("run", gpt2_folder, settings(20))
+    with pytest.raises(sayso.UsageError, match=r"env\.kwargs\.prompts"):
+        runs.train("run", gpt2_folder, settings(21))
+
+
+def test_an_installed_environment_is_the_users_own_once_it_has_trained(project, monkeypatch):
+    def install(pay):
+        project.write("site-packages/inst", ENVIRONMENT, f"def pay(env, action): return {pay}")
+        project.names.add("inst")
+        project.forget()
+
+    Path("site-packages").mkdir()
+    monkeypatch.syspath_prepend("site-packages")
+    install(1)
+    run = train("env.id=inst:Env")
+    install(2)
+    assert sayso.evaluate(run, episodes=1)["return"] == 2
+    with pytest.raises(sayso.UsageError, match=r"code of env\.id > step > pay"):
+        sayso.train(run)
+    shutil.rmtree("cache")
+    with pytest.raises(sayso.UsageError, match="not code of your own"):
+        sayso.evaluate(run)
+
+
+@pytest.mark.parametrize("move", [shutil.copytree, os.rename])
+def test_a_project_goes_on_where_it_is_moved_or_copied(project, gpt2_folder, move, monkeypatch, tmp_path):
+    shutil.copytree(gpt2_folder, "here/models/tiny")
+    Path("here/prompts.txt").write_text("a\nb\nc")
+    settings = {
+        "env.id": "sayso/Prompts-v0",
+        "env.kwargs": {"prompts": "prompts.txt", "reward": "toy_envs:says_good"},
+    }
+    monkeypatch.chdir("here")
+    run = runs.train(None, "models/tiny", settings, "updates=1")
+    monkeypatch.chdir(tmp_path)
+    move("here", "there")
+    assert sayso.evaluate("there" / run, episodes=1)["held_out"]
+    sayso.train("there" / run, updates=2)
+    monkeypatch.chdir("there")
+    assert len(runs.metrics(runs.train(None, "models/tiny", settings, "updates=3"))) == 3
+    Path("other.txt").write_text("a\nb\nd")
+    with pytest.raises(sayso.UsageError, match=r"rows of env\.kwargs\.prompts"):
+        sayso.train(run, "env.kwargs.prompts=other.txt")
+
+
 def test_what_training_changes_through_another_name_is_no_change(project):
     counting = "log = []\ndef note(into): into.append(1)\ndef pay(env, action): return note(log) or 1"
     project.write("mine", ENVIRONMENT, counting)
@@ -83,8 +216,8 @@ def test_what_training_changes_through_another_name_is_no_change(project):
 def test_an_object_that_counts_its_calls_finds_its_default_folder_again(project):
     tally = """
     class Tally:
-        def __init__(self, pay, calls=0):
-            self.pay, self.calls = pay, calls
+        def __init__(self, start, calls=0):
+            self.pay, self.calls = start, calls
         def __call__(self):
             self.calls += 1
             self.pay *= 0.5
@@ -129,9 +262,14 @@ def test_rewards_and_held_out_prompts_count(project, gpt2_folder, changed):
     runs.train("run", gpt2_folder, {"env.id": "sayso/Prompts-v0", "env.kwargs": kwargs, "updates": 1})
     sayso.train("run")
     write(1)
-    named = {"rewards.py": "code of env.kwargs.reward", "judge": "model in env.kwargs.reward"}
+    named = {"rewards.py": "code of env.kwargs.reward", "judge": "content of env.kwargs.reward"}
     with pytest.raises(sayso.UsageError, match=named.get(changed, "rows of env.kwargs.eval_prompts")):
         sayso.train("run")
+
+
+def change_setting(folder):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"activation_function": "relu"}))
 
 
 def change_last_weight(folder):
@@ -145,6 +283,7 @@ def change_last_weight(folder):
     [
         ("the starting weights", change_last_weight),
         ("the starting weights", lambda folder: tiny.gpt2(tiny.tokenizer(), seed=1).save_pretrained(folder)),
+        ("the model's config.json", change_setting),
         ("the tokenizer", lambda folder: tiny.tokenizer(appends_eos=True).save_pretrained(folder)),
         ("the chat template", lambda folder: tiny.tokenizer(chat=True).save_pretrained(folder)),
     ],

@@ -73,6 +73,7 @@ def test_a_folder_cannot_name_other_code(run, name, command, monkeypatch):
     "env",
     [
         {"kwargs": {"nested": [{"call": "<python subprocess:run>"}]}},
+        {"kwargs": {"judge": "subprocess:run"}},
         {
             "id": "sayso/Prompts-v0",
             "kwargs": {"prompts": [{"prompt": "a", "args": "x"}], "reward": "subprocess:run"},
@@ -83,6 +84,17 @@ def test_nor_can_its_arguments(run, env):
     edit(run, "env", **env)
     with pytest.raises(sayso.UsageError, match=r"subprocess:run as env\.kwargs"):
         sayso.evaluate(run)
+
+
+@pytest.mark.parametrize("name", ["download.helper:Env", "download.lib.helper:Any-v0"])
+def test_nor_can_it_name_code_that_came_with_it(run, name):
+    Path("download/lib").mkdir(parents=True)
+    for path in ("download/helper.py", "download/lib/helper.py"):
+        Path(path).write_text(MARKS)
+    edit(run, "env", id=name)
+    with pytest.raises(sayso.UsageError, match="not code of your own"):
+        sayso.evaluate(run.rename("download/run"))
+    assert not Path("ran").exists()
 
 
 def test_nor_can_its_algorithm(run):

@@ -64,7 +64,7 @@ def test_repeats_that_end_alike_add_nothing_and_those_that_vary_add_some():
     ("observations", "infos", "problems"),
     [
         (None, None, 24),  # one opening for hidden problems
-        (list("abbaabababbbaaababbaabab"), None, 24),  # the whole of a small game
+        (list("abbaabababbbaaababbaabab"), None, 2),
         (list("abc") * 8, None, 3),
         (list("abcdefgbbacfedgaabfcgdea"), None, 7),
         (None, [{"problem_id": np.int64(seed % 6)} for seed in range(24)], 6),

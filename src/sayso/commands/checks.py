@@ -30,6 +30,10 @@ def has_demonstrations(config: Config) -> bool:
 def check_training(config: Config) -> Digests:
     """Check all that training needs, and give the digests of the environment's own rows."""
     check_trackers(config.log.trackers)
+    if config.model.checkpoint != "last" and not RunFolder(str(config.output)).start.exists():
+        if not (earlier := RunFolder(config.model.name)).exists():
+            raise UsageError(f"model.checkpoint is for a run as model.name, and {config.model.name} is none")
+        earlier.checkpoint(config.model.checkpoint)
     algorithm = find_algorithm(config.algorithm)
 
     from sayso.training.build import check_algorithm

@@ -14,6 +14,7 @@ from sayso.envs.contract import EVALUATION_SEEDS, View
 from sayso.errors import UsageError, whole_number
 from sayso.rollouts.transcripts import read_transcripts
 from sayso.runs.folder import RunFolder
+from sayso.runs.identity import user_code
 from sayso.runs.source import ModelSource, find_source
 from sayso.training import trained_rows
 
@@ -35,13 +36,16 @@ def evaluate(
     """Play held-out levels with a run's agent, an export or a bare model, as `sayso eval` does."""
     whole_number("episodes", episodes, least=1, most=MOST_EPISODES)
     found = find_source(source, listed(overrides, settings), checkpoint, plays=True)
-    view = check_playing(found.config)
-    # A greedy agent is not the policy whose KL training held down.
-    with_kl = bool(found.checkpoint and not greedy and (view.actions is None or found.config.algorithm.kl))
-    job = functools.partial(
-        _evaluate_as_worker, source=found, episodes=episodes, greedy=greedy, with_kl=with_kl
-    )
-    result = on_workers(job, found.config)
+    with user_code(found.config, ["env"]).running():
+        view = check_playing(found.config)
+        # A greedy agent is not the policy whose KL training held down.
+        with_kl = bool(
+            found.checkpoint and not greedy and (view.actions is None or found.config.algorithm.kl)
+        )
+        job = functools.partial(
+            _evaluate_as_worker, source=found, episodes=episodes, greedy=greedy, with_kl=with_kl
+        )
+        result = on_workers(job, found.config)
     if found.checkpoint and result["held_out"]:
         is_legacy, prompts = RunFolder(source).is_legacy, found.checkpoint.state.get("prompts")
         if is_legacy and prompts not in (None, view.info.get("digest")):
@@ -78,10 +82,13 @@ def measure_policy(
     unseen = [episode for episode in played if not _is_trained_on(episode.steps[0].view, trained)]
     result = evaluation.summarise(unseen or played)
     if not unseen:
-        result |= {"held_out": False, "note": "This result is on training rows: the model has seen them all."}
+        result |= {
+            "held_out": False,
+            "note": "This result is on training rows: the model was trained or chosen on all.",
+        }
     elif len(unseen) < len(played):
         result["note"] = (
-            f"Episodes left out, since the model has trained on their rows: {len(played) - len(unseen)}."
+            f"Episodes left out, since the model was trained or chosen on them: {len(played) - len(unseen)}."
         )
     return result | (evaluation.kl_summary(runner, unseen or played) if with_kl else {})
 
@@ -91,11 +98,12 @@ def _is_trained_on(view: View, trained: Collection[str]) -> bool:
     return view.info.get("held_out") is True and trained_rows.row_digest(view.observation) in trained
 
 
-def _trained_rows(config: Config) -> set[str]:
+def _trained_rows(source: ModelSource) -> set[str]:
+    config = source.config
     run = RunFolder(config.output) if config.output else None
     if run is None or not run.exists():
-        return trained_rows.read(config.model.name, config.model.adapter)
-    rows = trained_rows.read(run.path)
+        return trained_rows.of_model(config.model)
+    rows = trained_rows.read(run.path, best=source.is_best)
     if run.is_legacy and config.data.path:  # version 0.1 kept no list, and trained on every row of its data
         with suppress(UsageError):
             rows.update(trained_rows.data_digests(read_transcripts(config.data, needs_rewards=False)))
@@ -110,5 +118,5 @@ def _evaluate_as_worker(
 
     with join(config.distributed.timeout) as group:
         policy = open_policy(source, group, reference=with_kl)
-        trained = group.broadcast(_trained_rows(config) if group.is_main else set())
+        trained = group.broadcast(_trained_rows(source) if group.is_main else set())
         return measure_policy(policy, config, group, episodes, greedy, with_kl, trained)

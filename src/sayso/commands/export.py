@@ -10,8 +10,9 @@ from sayso.config.schema import FORMAT, Config
 from sayso.config.sharing import shareable
 from sayso.errors import SaysoError, UsageError
 from sayso.files import replacing, writing
+from sayso.runs.checkpoints import WEIGHTS
 from sayso.runs.folder import RunFolder, starting_run
-from sayso.runs.source import POLICY_FILE, ModelSource, find_source, policy_settings
+from sayso.runs.source import POLICY_FILE, ModelSource, find_source, policy_settings, remember_export
 from sayso.training import trained_rows
 
 
@@ -40,6 +41,7 @@ def export(
             _write(source, draft, adapter)
     except SafetensorError as error:
         raise SaysoError(f"cannot write {target}: {error}") from error
+    remember_export(target, RunFolder(run))
     return target
 
 
@@ -69,8 +71,9 @@ def _write(source: ModelSource, folder: Path, adapter: bool) -> None:
         save_file(agent.lm.heads.state_dict(), folder / "sayso_heads.safetensors")
     shared = shareable(recorded(source.config))
     policy = {"format": FORMAT, "config": policy_settings(shared), "agent": agent.state()}
+    policy["checkpoint"] = source.checkpoint and source.checkpoint.state["files"][WEIGHTS]
     (folder / POLICY_FILE).write_text(json.dumps(policy, indent=2), encoding="utf-8")
-    trained_rows.write(folder, trained_rows.read(source.config.output))
+    trained_rows.write(folder, trained_rows.read(source.config.output, best=source.is_best))
     (folder / "README.md").write_text(_card(source, shared, adapter, agent), encoding="utf-8")
 
 

@@ -42,7 +42,9 @@ def starting_policy(
         return policy
     # This run's own digests cover the model below the earlier one.
     settings = {"model.device": "cpu", "model.trust_remote_code": config.model.trust_remote_code}
-    earlier = language_policy(find_source(run.path, [settings, {"accept_changes": True}]))
+    is_copy = run.path != RunFolder(config.model.name).path  # which holds the one checkpoint
+    which = "last" if is_copy else config.model.checkpoint
+    earlier = language_policy(find_source(run.path, [settings, {"accept_changes": True}], which))
     policy = build(model=merged(earlier.lm.model), tokenizer=earlier.lm.tokenizer)
     policy.restore(earlier.state())
     return policy

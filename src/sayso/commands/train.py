@@ -3,19 +3,21 @@
 import functools
 import logging
 import os
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sayso import report
+from sayso import envs, report
 from sayso.commands import on_workers
 from sayso.commands.checks import check_training, has_demonstrations
 from sayso.config import loading
 from sayso.config.loading import Override
 from sayso.config.schema import Config
 from sayso.config.sharing import shareable
+from sayso.envs.contract import VALIDATION_SEEDS
 from sayso.envs.factory import find_factory
 from sayso.errors import SaysoError, UsageError
 from sayso.files import flatten
@@ -24,7 +26,8 @@ from sayso.runs import identity
 from sayso.runs.checkpoints import MOMENTS, WEIGHTS, Checkpoint
 from sayso.runs.folder import CONFIG, RunFolder, default_folder, starting_run
 from sayso.runs.identity import Identity
-from sayso.runs.trust import remember_secrets, stored_config
+from sayso.runs.named_files import file_digests, named_files, stamp
+from sayso.runs.trust import remember_consent, stored_config
 from sayso.training import trained_rows
 from sayso.training.registry import find_algorithm
 
@@ -33,6 +36,8 @@ if TYPE_CHECKING:
     from sayso.training.trainer import Trainer
 
 logger = logging.getLogger("sayso")
+
+Watcher = Callable[[dict[str, Any]], object]  # called with the metrics of each update
 
 
 def train(recipe: str | os.PathLike[str], *overrides: Override | list[str], **settings: Any) -> Path:
@@ -45,13 +50,22 @@ def train(recipe: str | os.PathLike[str], *overrides: Override | list[str], **se
     checkpoint = folder.resumable(config)
     if checkpoint is not None:
         checkpoint.verify(WEIGHTS, MOMENTS)
-    inputs = check_training(config) | identity.data_digests(config)
-    start = starting_run(config) if checkpoint else RunFolder(config.model.name)
-    if checkpoint is None and start and start.exists():
-        identity.check_base_model(start, config, start)
-    now = Identity(identity.code_digests(config), inputs | identity.model_digests(config, start))
-    remember_secrets(config)
-    on_workers(functools.partial(_train_as_worker, now=now), config)
+    code = identity.user_code(config)
+    files = named_files(config, code.files)
+    now = Identity(code.digests, file_digests(files))
+    with code.running():
+        with _noting_failure(folder, now) if checkpoint else nullcontext():
+            rows = check_training(config)
+        start = starting_run(config) if checkpoint else RunFolder(config.model.name)
+        if checkpoint is None and start and start.exists():
+            identity.check_base_model(start, config, start)
+        now.inputs = rows | identity.data_digests(config) | identity.model_digests(config, start)
+        remember_consent(config)
+
+        from sayso.distributed.failure import WorkerError
+
+        with _noting_failure(folder, now, WorkerError):  # a worker that is killed or stalls can note nothing
+            on_workers(functools.partial(_train_as_worker, now=now, files=files), config)
     return folder.path
 
 
@@ -80,14 +94,14 @@ def _config_of_folder(run: RunFolder, overrides: Sequence[Override]) -> Config:
     """A run goes on where it now is. Nothing in it may direct a write to another place."""
     if links := [path for path in run.path.iterdir() if path.is_symlink()]:
         raise UsageError(f"{links[0]} is a link. Resume this run with the command that started it.")
-    stored = loading.read_yaml(run.path / CONFIG)
+    stored = loading.relocated(loading.read_yaml(run.path / CONFIG), run.path)
     if run.exists() and run.is_legacy and isinstance(stored.get("algorithm"), dict):
         stored["algorithm"].pop("cut_reply", None)  # version 0.1 stored its own default, which was unsound
     here = {"output": run.path} if run.exists() else {}
     return stored_config(run.path, stored, [here, *overrides], ["env", "algorithm"])
 
 
-def _train_as_worker(config: Config, *, now: Identity) -> None:
+def _train_as_worker(config: Config, *, now: Identity, files: dict[str, list[Path]]) -> None:
     from sayso.distributed.group import join
     from sayso.training.checkpointing import interruptible
 
@@ -96,19 +110,25 @@ def _train_as_worker(config: Config, *, now: Identity) -> None:
         if group.is_main:
             resources.enter_context(folder.locked())
         claim = _claim(folder, config, now) if group.is_main else (None, now, False)
-        checkpoint, now, is_legacy = group.broadcast(claim)
+        checkpoint, accepted, is_legacy = group.broadcast(claim)
         finished = checkpoint is not None and checkpoint.state["update"] == config.updates
+        note_written = _noting_writes(folder, files)
         # Only the trainer can compare a run of version 0.1 with its model and data.
-        trainer = None if finished and not is_legacy else _trainer(config, checkpoint, group, resources)
+        with _noting_failure(folder, now):
+            trainer = None if finished and not is_legacy else _trainer(config, checkpoint, group, resources)
         if group.is_main:
-            identity.announce_changes(folder, now)
-            now.write(folder)
+            identity.announce_changes(folder, accepted)
+            accepted.write(folder)
+            resources.callback(note_written)
         if trainer is not None and not finished:
-            watching = (
-                _watching(folder, config, trainer.update) if group.is_main else nullcontext(lambda _: None)
-            )
-            with watching as show, _noting_failure(folder):
-                trainer.run(show)
+            with ExitStack() as watching:
+                watchers = [watching.enter_context(_noting_failure(folder, now))]
+                if group.is_main:
+                    watchers += [
+                        note_written,
+                        watching.enter_context(_showing(folder, config, trainer.update)),
+                    ]
+                trainer.run(lambda metrics: True in [watch(metrics) for watch in watchers])
         elif group.is_main:
             folder.begin(config, checkpoint)
             print(f"{folder.path} has all its {config.updates} updates. Raise `updates` to train on.")
@@ -153,9 +173,15 @@ def _note_trained_rows(trainer: "Trainer", *, is_new: bool) -> None:
     from sayso.rollouts.datasets import Dataset
 
     problems, folder, model = trainer.runner.envs.problems(), trainer.folder, trainer.config.model
+    settings = trainer.config.eval
+    seeds = (
+        range(VALIDATION_SEEDS, VALIDATION_SEEDS + settings.episodes) if settings.every and problems else ()
+    )
+    validation = [trainer.eval_runner().start({0: (seed, 0)})[0].view for seed in seeds]
     if not trainer.group.is_main:
         return
-    rows = trained_rows.read(model.name, model.adapter) if is_new else trained_rows.read(folder.path)
+    trained_rows.note_validation(folder.path, validation)
+    rows = trained_rows.of_model(model) if is_new else trained_rows.read(folder.path)
     for source in (stage.source for stage in trainer.stages):
         if isinstance(source, Dataset):  # version 0.1 left no held-out prompt out of the data
             rows.update(trained_rows.data_digests(source.all_rows if folder.is_legacy else source.rows))
@@ -165,7 +191,7 @@ def _note_trained_rows(trainer: "Trainer", *, is_new: bool) -> None:
 
 
 @contextmanager
-def _watching(folder: RunFolder, config: Config, done: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+def _showing(folder: RunFolder, config: Config, done: int) -> Iterator[Watcher]:
     """Give the function that shows an update's metrics, in the terminal and in the trackers."""
     from sayso.report.progress import progress
     from sayso.report.trackers import open_trackers
@@ -175,7 +201,6 @@ def _watching(folder: RunFolder, config: Config, done: int) -> Iterator[Callable
     with (
         open_trackers(config.log.trackers, folder.path, shared, done + 1) as track,
         progress(done, config.updates, folder.path) as show,
-        _noting_state(folder, config),
     ):
 
         def watch(metrics: dict[str, Any]) -> None:
@@ -194,35 +219,48 @@ def _claim(folder: RunFolder, config: Config, now: Identity) -> tuple[Checkpoint
     if checkpoint is None:
         folder.begin(config, None)
         now.write(folder)
-        folder.keep_start(RunFolder(config.model.name))
+        folder.keep_start(RunFolder(config.model.name), config.model.checkpoint)
         return None, now, False
     return checkpoint, identity.continued(folder, config, checkpoint, now), folder.is_legacy
 
 
 @contextmanager
-def _noting_failure(folder: RunFolder) -> Iterator[None]:
-    """Record an error in the user's code, so that the run resumes once that code is mended."""
+def _noting_failure(
+    folder: RunFolder, now: Identity, kind: type[BaseException] = BaseException
+) -> Iterator[Watcher]:
+    """Record an error, an exit or a hang, so that the run resumes once the user's code is mended.
+
+    Gives a function to call after each update. Ctrl-C ends a hang if it finds the user's code or an
+    environment at work, and the update has taken three times as long as any before it.
+    """
+    since, slowest = time.monotonic(), 0.0
+
+    def note_update(_: dict[str, Any]) -> None:
+        nonlocal since, slowest
+        slowest, since = max(slowest, time.monotonic() - since), time.monotonic()
+
     try:
-        yield
-    except Exception as error:
+        yield note_update
+    except kind as error:
         files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-        if (isinstance(error, UsageError) or any(map(is_user_file, files))) and not folder.is_legacy:
+        waits = any(is_user_file(file) or file.startswith(tuple(envs.__path__)) for file in files)
+        if not isinstance(error, KeyboardInterrupt) or (
+            waits and time.monotonic() - since > max(3 * slowest, 1)
+        ):
             with suppress(SaysoError):
-                noted = Identity.read(folder)
-                noted.failed = True
-                noted.write(folder)
+                identity.note_failure(folder, now)
         raise
 
 
-@contextmanager
-def _noting_state(folder: RunFolder, config: Config) -> Iterator[None]:
-    """Leave out of the run's identity whatever training itself changes in the user's objects."""
-    before = identity.code_digests(config)
-    try:
-        yield
-    finally:
-        with suppress(SaysoError):
-            after, noted = identity.code_digests(config), Identity.read(folder)
-            if changing := [path for path in before if after.get(path) != before[path]]:
-                noted.code |= dict.fromkeys(changing)
-                noted.write(folder)
+def _noting_writes(folder: RunFolder, files: dict[str, list[Path]]) -> Callable[..., None]:
+    """A function that takes the files which have been written since this call out of the run's identity."""
+    stamps = {name: stamp(paths) for name, paths in files.items()}
+
+    def note(*_: object) -> None:
+        if written := [name for name in stamps if stamp(files[name]) != stamps[name]]:
+            with suppress(SaysoError):
+                identity.note_written(folder, written)
+            for name in written:
+                del stamps[name]
+
+    return note

@@ -17,7 +17,8 @@ from pydantic import ValidationError
 
 from sayso.config.objects import record
 from sayso.config.schema import FORMAT, Config, known_keys
-from sayso.envs.factory import Factory, find_factory
+from sayso.envs.factory import Factory, built_in_factory, find_factory
+from sayso.envs.tables import split_name
 from sayso.errors import UsageError
 from sayso.files import flatten
 
@@ -30,13 +31,14 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 INCIDENTAL = (
     *("output", "updates", "workers", "checkpoint", "eval", "distributed", "log"),
     *("model.device", "model.token_budget", "model.gradient_checkpointing", "env.parallel"),
+    *("env.concurrency", "rollout.max_gap"),
 )
 # The sections that have `kwargs`, each with its key that names what takes them.
 CALLED = {"env": "id", "algorithm": "name"}
 
-_PATHS = ("model.name", "model.adapter", "data.path")
+PATHS = ("model.name", "model.adapter", "data.path", "data.eval_path")
 # A command line's value for these is taken as typed. YAML would cut it at a # and read 010 as 8.
-_TEXTS = ("output", *_PATHS, "prompt.template", "prompt.system")
+_TEXTS = ("output", *PATHS, "prompt.template", "prompt.system")
 
 
 class _Loader(yaml.SafeLoader):
@@ -112,7 +114,7 @@ def apply(base: Tree, overrides: Sequence[Override]) -> Config:
     except ValidationError as error:
         raise UsageError(_explain(error)) from None
     output = config.output and os.path.expanduser(config.output)
-    return _with_absolute_paths(config.model_copy(update={"output": output}), _PATHS)
+    return _with_absolute_paths(config.model_copy(update={"output": output}), PATHS)
 
 
 def with_env_defaults(config: Config, factory: Factory | None) -> Config:
@@ -129,7 +131,7 @@ def with_env_defaults(config: Config, factory: Factory | None) -> Config:
 
 def path_keys(factory: Factory) -> list[str]:
     """The settings that may name a file or a folder to read."""
-    return [*_PATHS, *(f"env.kwargs.{name}" for name in getattr(factory.creator, "path_kwargs", ()))]
+    return [*PATHS, *(f"env.kwargs.{name}" for name in getattr(factory.creator, "path_kwargs", ()))]
 
 
 def lookup(config: Any, key: str) -> Any:
@@ -176,21 +178,46 @@ def folder_name(recipe: str, config: Config, *, legacy: bool, with_cut_reply: bo
         chosen.pop(key, None)
     if with_cut_reply:
         chosen["algorithm.cut_reply"] = config.algorithm.cut_reply
-    for key in path_keys(find_factory(config.env.id)):
-        if isinstance(path := chosen.get(key), str) and os.path.isabs(path):
+    declared, here = path_keys(find_factory(config.env.id)), os.path.join(os.getcwd(), "")
+    for key, path in chosen.items():
+        is_path = isinstance(path, str) and os.path.isabs(path)
+        if is_path and (key in declared or (not legacy and path.startswith(here))):
             with suppress(ValueError):  # on Windows, a path on another drive
                 chosen[key] = os.path.relpath(path)  # a project that moves keeps its folders' names
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
     return os.path.join("runs", f"{recipe}-{digest}-seed{config.seed}")
 
 
+def relocated(tree: Tree, folder: Path) -> Tree:
+    """Stored settings, with each path that is gone found again in the project around the run's `folder`."""
+    homes = [*folder.absolute().parents[:-1], Path.cwd()]
+    factory = built_in_factory(str(dict(flatten(tree)).get("env.id")))
+    declared = path_keys(factory) if factory else PATHS
+
+    def find(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: find(f"{key}.{name}".lstrip("."), each) for name, each in value.items()}
+        if not (isinstance(value, str) and os.path.isabs(value)) or os.path.exists(
+            name := split_name(value)[0]
+        ):
+            return value
+        # The user's own environment may be about to create the file.
+        if key not in declared and (".kwargs." not in key or os.path.exists(os.path.dirname(name))):
+            return value
+        parts = Path(name).parts
+        places = (home.joinpath(*parts[start:]) for start in range(1, len(parts)) for home in homes)
+        return str(next(filter(os.path.exists, places), name)) + value.removeprefix(name)
+
+    return find("", tree)
+
+
 def _with_absolute_paths(config: Config, keys: Sequence[str]) -> Config:
     # A run is also read from other working directories.
     for key in keys:
-        if isinstance(path := lookup(config, key), str | os.PathLike) and os.path.exists(
-            os.path.expanduser(path)
-        ):
-            config = replaced(config, key, os.path.abspath(os.path.expanduser(path)))
+        if isinstance(path := lookup(config, key), str | os.PathLike):
+            text = os.path.expanduser(path)
+            if os.path.exists(name := split_name(text)[0]):  # a folder of data may be followed by its split
+                config = replaced(config, key, os.path.abspath(name) + text.removeprefix(name))
     return config
 
 

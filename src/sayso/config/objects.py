@@ -5,16 +5,16 @@ import inspect
 import json
 import os
 import re
-import weakref
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Iterator
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 from sayso.config.schema import EnvConfig
-from sayso.config.user_code import UserCode, digest
+from sayso.config.user_code import as_started, captured
+from sayso.config.values import Scalar, digest, environment_keys, init_arguments, scalar_text
 from sayso.errors import UsageError
-from sayso.importing import find_callable
+from sayso.importing import find_callable, is_user_code
 
 WITHHELD = "<withheld>"  # stands for a value in what is made for sharing
 FROM_ENV = "from_env"  # {from_env: NAME} stands for the value of an environment variable
@@ -23,7 +23,6 @@ IMPORTABLE = re.compile(r"[\w.]+:[\w.]+")
 
 _NAME = re.compile(r"[\w.]+:[\w.<>]+")
 _CONCEALED = re.compile(r"\S+ sha256=\w+")
-_FIRST_SEEN: dict[int, dict[str, Any]] = {}  # by the id of a living object
 
 
 def record(value: Any, *, legacy: bool = False) -> Any:
@@ -47,7 +46,7 @@ def record(value: Any, *, legacy: bool = False) -> Any:
     if hasattr(value, "tolist") and not isinstance(value, type):
         return record(value.tolist(), legacy=legacy)
     if not isinstance(value, str | int | float | None):
-        value = f"<python {_describe(value, () if legacy else UserCode({'': value}).mutated)}>"
+        value = f"<python {_describe(value, legacy)}>"
     marked = isinstance(value, str) and OBJECT.fullmatch(value)
     if marked and not (legacy or IMPORTABLE.fullmatch(marked[1]) or _CONCEALED.fullmatch(marked[1])):
         return f"<python {object_name(marked[1])} sha256={digest(marked[1])}>"
@@ -94,48 +93,57 @@ def revived(value: Any, key: str, *, secrets: bool = True) -> Any:
     return find_callable(marked[1], key)
 
 
-def _describe(value: Any, mutated: Collection[str]) -> str:
+def leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The values in a setting's dicts and lists, each with its dotted key."""
+    if type(value) is dict:
+        for name, each in value.items():
+            yield from leaves(f"{key}.{name}", each)
+    elif type(value) in (list, tuple):
+        for each in value:
+            yield from leaves(key, each)
+    else:
+        yield key, value
+
+
+def _describe(value: Any, legacy: bool) -> str:
     """An object's name, with the numbers and strings that it was built from. Folders' names hash this."""
-
-    def changes(name: object) -> bool:
-        return any(each in mutated for each in (name, f".{name}", f"self.{name}"))
-
     if isinstance(value, functools.partial):
-        return _describe(value.func, mutated) + _arguments(dict(enumerate(value.args)) | value.keywords)
+        given = dict(enumerate(value.args)) | value.keywords
+        return _describe(value.func, legacy) + _arguments(
+            {name: (value, given[name]) for name in given}, legacy
+        )
     if isinstance(value, set | frozenset):
         return "{" + ", ".join(sorted(map(_brief, value))) + "}"
     if isinstance(value, Enum):
-        return f"{_describe(type(value), mutated)}({value.name})"
+        return f"{_describe(type(value), legacy)}({value.name})"
     if inspect.ismethod(value) and not isinstance(value.__self__, type):
-        return f"{_describe(value.__self__, mutated)}.{value.__name__}"
+        return f"{_describe(value.__self__, legacy)}.{value.__name__}"
     if not hasattr(value, "__qualname__"):
-        code = getattr(type(value).__init__, "__code__", None)
-        given = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
-        fields = {
-            name: getattr(value, name) for name in getattr(value, "_fields", given) if hasattr(value, name)
-        }
-        changing = {name: each for name, each in fields.items() if changes(name)}
-        return _describe(type(value), mutated) + _arguments(fields | _as_first_seen(value, changing))
+        names = getattr(value, "_fields", init_arguments(type(value)))
+        if not legacy and is_user_code(
+            type(value)
+        ):  # its constructor may keep an argument under another name
+            names = [*names, *(type(value).__init__.__code__.co_names if init_arguments(type(value)) else ())]
+        fields = {name: (value, getattr(value, name)) for name in names if hasattr(value, name)}
+        return _describe(type(value), legacy) + _arguments(fields, legacy)
     name = f"{value.__module__}:{value.__qualname__}"
     if not inspect.isfunction(value) or IMPORTABLE.fullmatch(name):
         return name
-    captured = {
-        key: each for key, each in inspect.getclosurevars(value).nonlocals.items() if not changes(key)
+    defaults = {at: (value, each) for at, each in enumerate(value.__defaults__ or ())}
+    return name + _arguments(defaults | captured(value), legacy)
+
+
+def _arguments(values: dict[Any, tuple[Any, Any]], legacy: bool) -> str:
+    """Values as they were before training. Each comes with the object or the cell that keeps it."""
+    if legacy:
+        return "(" + ", ".join(f"{name}={_brief(each)}" for name, (_, each) in values.items()) + ")"
+    starts = {
+        name: as_started(owner, name, digest(scalar_text(each, Path.cwd(), environment_keys())))
+        for name, (owner, each) in values.items()
+        if isinstance(each, Scalar)
     }
-    return name + _arguments(dict(enumerate(value.__defaults__ or ())) | captured)
-
-
-def _as_first_seen(owner: Any, fields: dict[str, Any]) -> dict[str, Any]:
-    """The values that these fields had when this process first saw the object, before training."""
-    if fields and id(owner) not in _FIRST_SEEN:
-        with suppress(TypeError):  # a class with __slots__ may allow no weak reference
-            weakref.finalize(owner, _FIRST_SEEN.pop, id(owner))
-            _FIRST_SEEN[id(owner)] = fields
-    return _FIRST_SEEN.get(id(owner), fields) if fields else {}
-
-
-def _arguments(values: dict[Any, Any]) -> str:
-    return "(" + ", ".join(f"{name}={_brief(each)}" for name, each in values.items()) + ")"
+    # None may become something larger, such as a model that loads on first use.
+    return repr({name: start for name, start in starts.items() if start not in (None, digest("None"))})
 
 
 def _brief(value: Any) -> str:

@@ -37,6 +37,7 @@ class LoraConfig(Section):
 
 class ModelConfig(Section):
     name: Text = "google/flan-t5-small"
+    checkpoint: Literal["last", "best"] | Natural = "last"  # of a run that `name` names
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     device: str | int | list[str | int] = "auto"
     special_tokens: bool = True
@@ -66,6 +67,7 @@ class PromptConfig(Section):
     template: Text = "auto"
     history: Count | Literal["all", "auto"] = "auto"
     chat: bool | Literal["auto"] = "auto"
+    chat_kwargs: dict[str, Any] = {}
     system: Text | None = None
     omit: list[Text] = []
     goal_first: bool = False

@@ -1,88 +1,170 @@
 """Digests of the user's own code, and of the helpers and constants that it reaches.
 
 Code is read as bytecode, so comments, docstrings and line numbers do not count, and no source file is needed.
+A value that the code changes as it runs, such as a counter or an annealed weight, counts as it started.
 """
 
 import dis
 import functools
-import hashlib
 import importlib
 import json
-import math
-import numbers
+import os
 import re
+import sys
+import weakref
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager, suppress
 from enum import Enum
 from importlib.util import resolve_name
 from operator import itemgetter
-from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
+from sayso.config.values import (
+    Scalar,
+    digest,
+    environment_keys,
+    is_empty,
+    is_resource,
+    library_parts,
+    scalar_text,
+)
 from sayso.importing import is_user_code, is_user_file, module_files
 
-_MUTATORS = {
-    *("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "move_to_end"),
-    *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "shuffle"),
-}
 _VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_NAME = re.compile(r"[A-Za-z_]{1,24}")  # a key that may stand in a message, since it looks like no secret
 _MANY_PARTS = 64
 _DEEPEST = 40  # of helpers that call helpers, or objects that hold objects
+# A setting may name one of their functions, or hold one of their objects. They still count by name.
+_FRAMEWORKS = {
+    *("sayso", "torch", "transformers", "peft", "datasets", "gymnasium", "minigrid", "omegaconf"),
+    *("numpy", "pandas", "polars", "pyarrow", "sklearn", *sys.stdlib_module_names),
+}
+
+Place = tuple[int, str]  # where a value is kept: the id of a namespace, an object or a dict, and the name
 
 
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+class _Reading(NamedTuple):
+    owner: Any
+    found: str  # the digest of the value as it is
+    start: str | None  # that of the value as it started, or None if the code's running has made it
+    is_empty: bool
+
+
+class _Change(NamedTuple):
+    start: str | None
+    left: (
+        str | None
+    )  # what running the code left there. None for a counter or a cache, which may hold anything
+    owner: Any  # kept alive, where it allows no weak reference, so that no other object gets its id
+
+
+_CHANGES: dict[Place, _Change] = {}
+
+
+def as_started(owner: Any, name: str, found: str) -> str | None:
+    """The digest with which a value started, given the one that it has now."""
+    change = _CHANGES.get((id(owner), name))
+    return change.start if change and change.left in (None, found) else found
 
 
 class UserCode:
-    """Walks from some values through the user's functions, classes and objects. Libraries count by name.
+    """Walks from some values through the user's functions, classes and objects.
+
+    The package of each root is the user's too, wherever it is installed. Other libraries count by name.
 
     Attributes:
         digests: one for each thing reached, under the path that led to it: "reward > helper > LIMIT".
-        mutated: what the code itself changes, such as counters and caches, which therefore has no digest.
-            A variable is "name", an attribute ".name", and an attribute that methods assign "self.name".
+        files: the files that the code and its constants name.
     """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
-        self.mutated: set[str] = set()
+        self._roots = roots
+        self._packages = {_package(root) for root in roots.values()} - _FRAMEWORKS
         self._mentioned: set[str] = set()  # names and strings in the code
-        self._used_whole: set[str] = set()  # variables and attributes that are not only indexed by a literal
+        # Each variable and attribute that is read, with the one entry that is taken from it, if any.
+        self._uses: set[tuple[str, Any]] = set()
+        self._keys = environment_keys()
         known = None
         # Which attributes count depends on the code that has been found, and they may lead to more code.
-        while known != (known := (len(self.mutated), len(self._mentioned), len(self._used_whole))):
+        while known != (known := (len(self._mentioned), len(self._uses))):
             self.digests: dict[str, str] = {}
+            self.files: set[str] = set()
+            self._readings: dict[Place, _Reading] = {}
             self._seen: dict[int, tuple[str, Any]] = {}
+            self._home = Path.cwd()  # the folder of the code that was read last
             for path, value in roots.items():
-                self.digests[path] = digest(self._text(value, path))
+                self._note(path, value, "", value)
 
-    def _add(self, path: str, name: str, value: Any) -> None:
-        is_code = isinstance(value, FunctionType | type | ModuleType) or is_user_code(type(value))
-        if name in self.mutated and not is_code:
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surround a use of the code. What it changes meanwhile keeps its digest, in this process."""
+        try:
+            yield
+        finally:
+            for place, after in UserCode(self._roots)._readings.items():
+                before = self._readings.get(place)
+                if before and before.start == after.start:
+                    continue
+                owner = after.owner
+                with suppress(TypeError):
+                    weakref.finalize(owner, _CHANGES.pop, place, None)
+                    owner = None
+                left = None if before and before.is_empty else after.found
+                _CHANGES[place] = _Change(before.start if before else None, left, owner)
+
+    def _is_own(self, thing: Any) -> bool:
+        if isinstance(thing, FunctionType):  # a wrapper has the __module__ of what it wraps
+            return (
+                is_user_code(thing) or thing.__globals__.get("__name__", "").split(".")[0] in self._packages
+            )
+        return is_user_code(thing) or _package(thing) in self._packages
+
+    def _note(self, path: str, owner: Any, name: str, value: Any) -> None:
+        found = digest(self._text(value, path))
+        if start := as_started(owner, name, found):
+            self.digests[path] = start
+        self._readings.setdefault((id(owner), name), _Reading(owner, found, start, is_empty(value)))
+
+    def _add(self, path: str, owner: Any, name: str, value: Any) -> None:
+        """Note a variable or, where `name` starts with a dot, an attribute."""
+        label = name.lstrip(".")
+        if (path := f"{path} > {label}").count(" > ") >= _DEEPEST:
             return
-        if isinstance(value, dict) and name.lstrip(".") in self._mentioned and name not in self._used_whole:
-            # Of a script's dict of settings, only the entries that this code reads.
-            value = {
-                key: each for key, each in value.items() if type(key) is not str or key in self._mentioned
-            }
-        path = f"{path} > {name.lstrip('.')}"
-        if path.count(" > ") < _DEEPEST:
-            self.digests[path] = digest(self._text(value, path))
+        if not isinstance(value, Mapping) or is_resource(value):
+            self._note(path, owner, label, value)
+            return
+        # The entries that the code names count one by one. Of a script's settings, it may read no others.
+        entries = _entries(value)
+        named = sorted(key for key in self._mentioned & entries.keys() if _NAME.fullmatch(key))
+        if id(value) not in self._seen:
+            self._seen[id(value)] = path, value
+            for key in named:
+                self._note(f"{path} > {key}", value, key, entries[key])
+            if self._is_own(type(value)):
+                self._note(f"{path} > its class", value, "__class__", type(value))
+                self._attributes(value, path)
+        taken = {key for each, key in self._uses if each == name}
+        counted = taken if taken and taken <= entries.keys() else entries.keys()
+        rest = {key: entries[key] for key in counted - {*named}}
+        self._note(path, owner, label, rest)
 
     def _text(self, value: Any, path: str) -> str:
         if isinstance(value, Enum):
             return f"{value.name}={self._text(value.value, path)}"
-        if isinstance(value, str | bytes | numbers.Number | range | PurePath | None):
-            return repr(value)
+        if isinstance(value, Scalar):
+            self._note_file(value)
+            return scalar_text(value, self._home, self._keys)
         if isinstance(value, re.Pattern):
             return repr((value.pattern, value.flags))
-        if isinstance(value, set | frozenset):
+        if isinstance(value, Set):
             return repr(sorted(self._text(each, path) for each in value))
-        if type(value) in (list, tuple, dict):
+        if type(value) in (list, tuple, dict) and len(value) > _MANY_PARTS:
             with suppress(TypeError, ValueError):  # plain data, which may be large, goes quicker in one call
-                return json.dumps(value, sort_keys=True)
+                return digest(json.dumps(value, sort_keys=True))
         if id(value) in self._seen:
             return f"as {self._seen[id(value)][0]}"
         if not isinstance(value, tuple):  # whether equal tuples are one object is the interpreter's choice
@@ -92,16 +174,28 @@ class UserCode:
         if isinstance(value, type):
             return self._class(value, path)
         if isinstance(value, ModuleType):
-            if is_user_code(value):
+            if self._is_own(value):
                 self._attributes(value, path)
             return value.__name__
         return self._object(value, path)
 
+    def _note_file(self, value: Any) -> None:
+        if isinstance(value, str | PurePath) and not str(value).endswith(".py") and os.path.isfile(value):
+            self.files.add(os.path.abspath(value))
+
     def _object(self, value: Any, path: str) -> str:
-        kind = self._text(type(value), f"{path} > its class")
-        if is_user_code(type(value)) or isinstance(value, SimpleNamespace | Namespace):
+        is_own = self._is_own(type(value))
+        kind = self._text(type(value), f"{path} > its class") if is_own else type(value).__name__
+        if is_own or isinstance(value, SimpleNamespace | Namespace):
             self._attributes(value, path)
-        parts = self._parts(value, path)
+        parts: Any = []
+        if isinstance(value, Mapping) and not is_resource(value):
+            # Sorted, since a dict that was built from a set has another order in each process.
+            parts = [(self._text(key, path), each) for key, each in _entries(value).items()]
+            parts.sort(key=itemgetter(0))
+        else:
+            with suppress(Exception):  # a lazy or closed object may not be readable
+                parts = library_parts(value, with_arguments=not is_own)
         outer = self.digests
         if len(parts) > _MANY_PARTS:  # one digest for them all
             self.digests = {}
@@ -109,118 +203,103 @@ class UserCode:
         inner, self.digests = self.digests, outer
         return kind + repr(texts if inner is outer else [texts, list(inner.values())])
 
-    def _parts(self, value: Any, path: str) -> Sequence[Any]:
-        """What a container or a wrapper holds."""
-        if isinstance(value, dict):
-            # Sorted, since a dict that was built from a set has another order in each process.
-            return sorted(((self._text(key, path), each) for key, each in value.items()), key=itemgetter(0))
-        if isinstance(value, list | tuple):
-            return value
-        if isinstance(value, functools.partial):
-            return value.func, value.args, value.keywords
-        if isinstance(value, MethodType):
-            return value.__func__, value.__self__
-        if isinstance(value, property):
-            return [value.fget]
-        if isinstance(value, functools.cached_property):
-            self.mutated.add(f"self.{value.attrname}")
-            return [value.func]
-        fields = _own_fields(value)
-        if isinstance(value, staticmethod | classmethod) or "__wrapped__" in fields:
-            return [value.__wrapped__]
-        if hasattr(type(value), "tolist") and hasattr(type(value), "reshape"):
-            return _sample(value, 65_536)
-        for network in (value, fields.get("model")):  # a reward model, or a pipeline that holds one
-            if network is not None and hasattr(type(network), "named_parameters"):
-                return [_sample(weight, 64) for _, weight in network.named_parameters()]
-        return [getattr(value, "__name__", None)] if callable(value) else []  # a compiled function has a name
-
     def _attributes(self, owner: Any, path: str) -> None:
         fields = _own_fields(owner)
         fields |= fields.get("_modules", {})  # where torch keeps a network's layers
         for name in sorted(self._mentioned & fields.keys()):
-            assigned = name if isinstance(owner, ModuleType) else f"self.{name}"
-            if not name.startswith("__") and assigned not in self.mutated:
-                self._add(path, f".{name}", fields[name])
+            if not name.startswith("__"):
+                self._add(
+                    path, vars(owner) if isinstance(owner, ModuleType) else owner, f".{name}", fields[name]
+                )
 
     def _class(self, kind: type, path: str) -> str:
-        if not is_user_code(kind):
+        if not self._is_own(kind):
             return kind.__name__
         members = dict(sorted(vars(kind).items()))
         methods = [name for name, member in members.items() if isinstance(member, FunctionType)]
         for name, member in members.items():
             if name in methods or not name.startswith(("__", "_abc_")):
-                self._add(path, f".{name}", member)
+                self._add(path, kind, f".{name}", member)
         return repr([methods, [self._text(base, f"{path} > {base.__name__}") for base in kind.__bases__]])
 
     def _function(self, function: FunctionType, path: str) -> str:
-        code, captured = function.__code__, {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # not assigned yet
-                captured[name] = cell.cell_contents
-        if not is_user_code(function):
-            # A library's decorator may hold the user's function.
-            held = [
-                each for each in captured.values() if isinstance(each, FunctionType) and is_user_code(each)
-            ]
-            return function.__name__ + self._text(held, path)
-        instructions = list(self._read(code, code.co_freevars))
+        code, cells = function.__code__, captured(function)
+        if not self._is_own(function):
+            # A library's decorator may hold the user's functions, as singledispatch does in its registry.
+            held = [*(each for _, each in cells.values()), *getattr(function, "registry", {}).values()]
+            own = [each for each in held if isinstance(each, FunctionType) and self._is_own(each)]
+            return function.__name__ + self._text(own, path)
+        namespace, instructions = function.__globals__, list(self._read(code))
+        home = Path(namespace["__file__"]).absolute().parent if namespace.get("__file__") else Path.cwd()
         names = [each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-        reached = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        reached = {name: (namespace, namespace[name]) for name in names if name in namespace}
         arguments = reversed(code.co_varnames[: code.co_argcount])
-        reached |= dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
-        reached |= (function.__kwdefaults__ or {}) | captured | _imported(function, instructions)
-        for name, value in reached.items():
+        own_values = dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
+        own_values |= (function.__kwdefaults__ or {}) | _imported(function, instructions, self._packages)
+        reached |= {name: (function, value) for name, value in own_values.items()} | cells
+        for name, (owner, value) in reached.items():
             if not name.startswith("__"):
-                self._add(path, name, value)
+                self._home = home
+                self._add(path, owner, name, value)
+        self._home = home
+        for each in instructions:
+            if each.opname == "LOAD_CONST" and isinstance(each.argval, str):
+                self._note_file(each.argval)
+                self._note_file(home / each.argval)
         return repr([code.co_argcount, *map(_instruction_text, instructions)])
 
-    def _read(self, code: CodeType, captured: tuple[str, ...]) -> Iterator[dis.Instruction]:
-        """The instructions of a function and of those defined in it. Notes what they mention and change."""
+    def _read(self, code: CodeType) -> Iterator[dis.Instruction]:
+        """The instructions of a function and of those defined in it. Notes what they mention."""
         instructions = [
             each for each in dis.get_instructions(code) if each.opname not in ("NOP", "EXTENDED_ARG")
         ]
-        # The latest name in each expression, by where the expression starts: `self.cache[key]` has ".cache".
-        subjects: dict[object, str] = {}
         for index, each in enumerate(instructions):
             yield each
-            name, start = each.argval, each.positions and (each.positions.lineno, each.positions.col_offset)
+            name = each.argval
             if isinstance(name, CodeType):
-                yield from self._read(name, captured)
+                yield from self._read(name)
             self._mentioned.update(x for x in (name if type(name) is tuple else [name]) if type(x) is str)
-            changed = _changed_by(each, subjects.get(start), captured)
-            if changed and not ("." in changed and code.co_name in ("__init__", "__post_init__")):
-                self.mutated.add(changed)
-            if each.opname in (*_ATTRIBUTE_LOADS, *_VARIABLE_LOADS):
-                subjects[start] = f".{name}" if each.opname in _ATTRIBUTE_LOADS else name
-                following = [later.opname for later in instructions[index + 1 : index + 3]]
-                if following != ["LOAD_CONST", "BINARY_SUBSCR"]:
-                    self._used_whole.add(subjects[start])
-            elif each.opname.startswith("LOAD_FAST"):  # an argument may hold its default
-                self._used_whole.update(name if type(name) is tuple else [name])
+            if each.opname in _ATTRIBUTE_LOADS:
+                self._uses.add((f".{name}", _entry_taken(instructions[index + 1 : index + 3])))
+            elif each.opname in _VARIABLE_LOADS:
+                self._uses.add((name, _entry_taken(instructions[index + 1 : index + 3])))
 
 
-def _changed_by(instruction: dis.Instruction, subject: str | None, captured: tuple[str, ...]) -> str | None:
-    """What an instruction changes that outlives the call, if anything. `subject` is what it acts on."""
-    kind, name = instruction.opname, instruction.argval
-    if kind in ("STORE_SUBSCR", "DELETE_SUBSCR") or (kind in _ATTRIBUTE_LOADS and name in _MUTATORS):
-        return subject
-    if kind == "STORE_ATTR":
-        return f"self.{name}" if subject in (None, "self") else f".{name}"
-    return name if kind == "STORE_GLOBAL" or (kind == "STORE_DEREF" and name in captured) else None
+def _entry_taken(following: list[dis.Instruction]) -> Any:
+    """The literal key or the attribute that these instructions take from what was just loaded."""
+    kinds = [each.opname for each in following]
+    is_one = kinds == ["LOAD_CONST", "BINARY_SUBSCR"] or kinds[0] == "LOAD_ATTR"
+    return following[0].argval if is_one else ...
 
 
-def _sample(array: Any, count: int) -> list[Any]:
-    """The shape of an array or a tensor, and about `count` of its numbers, evenly spaced."""
-    with suppress(RuntimeError):  # a tensor without dense values
-        return [tuple(array.shape), array.reshape(-1)[:: 1 + math.prod(array.shape) // count].tolist()]
-    return []
+def captured(function: FunctionType) -> dict[Any, tuple[Any, Any]]:
+    """A closure's variables, each as its cell and its value."""
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            cells[name] = cell, cell.cell_contents
+    return cells
+
+
+def _package(thing: Any) -> str:
+    if isinstance(thing, functools.partial):
+        return _package(thing.func)
+    name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
+    return name.partition(".")[0] if isinstance(name, str) else "builtins"
+
+
+def _entries(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    entries = {}
+    for key in list(mapping):
+        with suppress(Exception):  # such as a value of OmegaConf's that is still missing
+            entries[key] = mapping[key]
+    return entries
 
 
 def _own_fields(value: Any) -> dict[str, Any]:
     """An object's attributes, without those of its class."""
-    kinds = [kind for kind in type(value).__mro__ if is_user_code(kind)]
-    slots = {name: getattr(value, name, None) for kind in kinds for name in vars(kind).get("__slots__", ())}
+    names = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    slots = {name: getattr(value, name, None) for name in names}
     return dict(getattr(value, "__dict__", {})) | slots
 
 
@@ -235,7 +314,9 @@ def _instruction_text(instruction: dis.Instruction) -> str:
     return f"{instruction.opname} {value!r}"
 
 
-def _imported(function: FunctionType, instructions: list[dis.Instruction]) -> dict[str, ModuleType]:
+def _imported(
+    function: FunctionType, instructions: list[dis.Instruction], packages: set[str]
+) -> dict[str, ModuleType]:
     """The user's modules that a function imports in its body, whether or not it has run yet."""
     modules = {}
     for level, members, each in zip(instructions, instructions[1:], instructions[2:], strict=False):
@@ -244,6 +325,6 @@ def _imported(function: FunctionType, instructions: list[dis.Instruction]) -> di
         for member in ("", *(f".{member}" for member in members.argval or ())):
             with suppress(Exception):  # the function itself reports a module that cannot be imported
                 name = resolve_name("." * level.argval + each.argval, function.__globals__.get("__package__"))
-                if all(map(is_user_file, module_files(name))):
+                if name.partition(".")[0] in packages or all(map(is_user_file, module_files(name))):
                     modules[name + member] = importlib.import_module(name + member)
     return modules

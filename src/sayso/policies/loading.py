@@ -22,7 +22,7 @@ def load_models(
     replaced: Mapping[str, Any],
 ) -> tuple[LanguageModel, LanguageModel | None]:
     """The policy's model and, if asked, its reference. `replaced` overrides arguments of `sayso.load`."""
-    arguments = config.model.model_dump()
+    arguments = config.model.model_dump(exclude={"checkpoint"})
     arguments |= {"model": arguments.pop("name"), "device": group.devices(config.model.device), **replaced}
     shard, offload = config.distributed.shard, config.distributed.offload
     with seeded(config):

@@ -49,6 +49,11 @@ class Checkpoint:
         """Whether version 0.1 wrote it for a set of prompts. It chose `best` on the rows of `sayso eval`."""
         return "curve" not in self.state and self.state.get("prompts") is not None
 
+    @property
+    def was_best(self) -> bool:
+        """Whether evaluation during training found it the best so far."""
+        return bool(self.state["best"]) and self.state["best"]["update"] == self.state["update"]
+
     def verify(self, *names: str) -> None:
         for name in names:
             path = self.folder / name

@@ -1,5 +1,6 @@
 """A run on disk: its settings, its logs and its checkpoints."""
 
+import fnmatch
 import json
 import os
 import shutil
@@ -29,6 +30,8 @@ LOGS = (METRICS, EPISODES)
 _LOCK = ".lock"
 # What git, file systems and file browsers leave in an otherwise empty folder.
 _LITTER = (".gitignore", ".gitkeep", ".DS_Store", "Thumbs.db", "lost+found")
+# Where a shell, nohup or a cluster's scheduler puts the output of the very command that starts the run.
+_OUTPUTS = ("*.log", "*.out", "*.err", "*.[oe][0-9]*", "log.txt", "*[._-]log.txt", "std[oe][ur][tr]*")
 _CUT_REPLY = "algorithm.cut_reply"
 
 
@@ -56,7 +59,7 @@ class RunFolder:
         """The stored settings, unchecked."""
         if not self.exists():
             raise UsageError(f"{self.path} is not a run folder: it lacks {CONFIG} or checkpoints/")
-        return loading.read_yaml(self.path / CONFIG)
+        return loading.relocated(loading.read_yaml(self.path / CONFIG), self.path)
 
     def checkpoint(self, which: str | int = "last") -> Checkpoint:
         """The "last" checkpoint, the "best" one, or that of a given update."""
@@ -121,24 +124,24 @@ class RunFolder:
                     shutil.rmtree(draft, ignore_errors=True)
             if checkpoint is None and self.checkpoints.updates():
                 self.checkpoints.remove(0)  # the start of an attempt that never completed an update
-            write_file(self.path / CONFIG, loading.to_yaml(config))
-            for name in LOGS:
+            for name in LOGS:  # first, since they mark the folder as sayso's
                 with (self.path / name).open("ab") as log:
                     log.truncate(checkpoint.state["logs"][name] if checkpoint else 0)
+            write_file(self.path / CONFIG, loading.to_yaml(config))
 
-    def keep_start(self, earlier: "RunFolder") -> None:
-        """Copy the last weights of `earlier`, if it is a run. It may train on, move or be deleted."""
+    def keep_start(self, earlier: "RunFolder", which: str | int) -> None:
+        """Copy the weights of `earlier`, if it is a run. It may train on, move or be deleted."""
         with writing(self.start.path):
             if self.start.exists():
                 remove_folder(self.start.path)
             if not earlier.exists():
                 return
-            last = earlier.checkpoint().folder
+            chosen = earlier.checkpoint(which).folder
             with replacing(self.start.path) as draft:
                 copy = RunFolder(draft)
-                (copy.checkpoints.root / last.name).mkdir(parents=True)
+                (copy.checkpoints.root / chosen.name).mkdir(parents=True)
                 for name in (STATE, WEIGHTS):
-                    shutil.copyfile(last / name, copy.checkpoints.root / last.name / name)
+                    shutil.copyfile(chosen / name, copy.checkpoints.root / chosen.name / name)
                 write_file(draft / CONFIG, loading.to_yaml(loading.apply(earlier.settings(), [])))
                 if earlier.start.exists():
                     shutil.copytree(earlier.start.path, copy.start.path)
@@ -158,10 +161,7 @@ class RunFolder:
 
     def _check_unused(self) -> None:
         """Refuse a folder without a checkpoint, unless it is empty or holds only the start of an attempt."""
-        text = (self.path / CONFIG).read_bytes() if self.exists() else b""
-        if (
-            text.startswith(b"format: ") and b"\ndistributed:" in text
-        ):  # as sayso writes it, with every section
+        if self.exists() and all((self.path / name).is_file() for name in LOGS):
             if any(self.log_sizes().values()):
                 raise UsageError(
                     f"{self.checkpoints.root} holds no checkpoint to resume. Choose another output."
@@ -169,11 +169,11 @@ class RunFolder:
             return
         for path in sorted(self.path.glob("*")):
             is_own = (
-                (path.name == _LOCK and path.stat().st_size == 0)
+                (path.name in (_LOCK, *LOGS) and path.stat().st_size == 0)
                 or (path == self.checkpoints.root and path.is_dir() and not any(path.iterdir()))
                 or path.name.startswith(DRAFT_PREFIX)
             )
-            if not (is_own or path.name in _LITTER):
+            if not (is_own or any(fnmatch.fnmatch(path.name, each) for each in _LITTER + _OUTPUTS)):
                 raise UsageError(
                     f"{self.path} holds {path.name}, and no run to resume. Choose a new or empty output."
                 )
@@ -188,11 +188,13 @@ class RunFolder:
             free.add("model.truncate")
         if self.is_legacy and config.algorithm.cut_reply == "end":
             free.add(_CUT_REPLY)
-        # Where a file or a model has moved, the digests say whether it is the same.
-        for key in loading.path_keys(find_factory(config.env.id)):
-            path = loading.lookup(stored, key)
-            if isinstance(path, str) and os.path.isabs(path) and not os.path.exists(path):
-                free |= {key} if loading.lookup(config, key) else set()
+        # Where a file or a model has moved or been copied, the digests say whether it is the same.
+        declared, now = loading.path_keys(find_factory(config.env.id)), loading.defining(config)
+        for key, path in loading.defining(stored).items():
+            if key in declared or (".kwargs." in key and not self.is_legacy):
+                free |= {key} if _is_local(path) and _is_local(now.get(key)) else set()
+        if os.path.exists(stored.model.name) and not self._started_from(RunFolder(config.model.name), config):
+            free.discard("model.name")
 
         def differing(legacy: bool) -> list[str]:
             old, new = (loading.defining(each, legacy=legacy) for each in (stored, config))
@@ -210,6 +212,19 @@ class RunFolder:
             else f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}"
             for key in keys
         ]
+
+    def _started_from(self, earlier: "RunFolder", config: Config) -> bool:
+        """Whether `earlier` has the weights of the run from which this one began, if either is a run."""
+        if not (self.start.exists() and earlier.exists()):
+            return self.start.exists() == earlier.exists()
+        return (
+            self.start.checkpoint().state["files"]
+            == earlier.checkpoint(config.model.checkpoint).state["files"]
+        )
+
+
+def _is_local(path: Any) -> bool:
+    return isinstance(path, str) and (os.path.isabs(path) or os.path.exists(path))
 
 
 def default_folder(recipe: str, config: Config) -> str:

@@ -1,10 +1,9 @@
 """What a run depends on besides its settings: the user's code, the data, and its starting model."""
 
-import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -13,22 +12,30 @@ from typing import Any
 from gymnasium.envs.registration import EnvSpec
 
 from sayso.config import loading
-from sayso.config.objects import OBJECT, record, revived
+from sayso.config.objects import leaves, record
 from sayso.config.schema import FORMAT, LANGUAGE_KINDS, Config
-from sayso.config.user_code import UserCode, digest
+from sayso.config.user_code import UserCode
+from sayso.config.values import digest
 from sayso.envs.batch import EnvBatch
 from sayso.envs.factory import built_in_factory, find_factory
+from sayso.envs.tables import rows_digest
 from sayso.errors import UsageError
 from sayso.files import write_file, writing
 from sayso.importing import find_callable
 from sayso.runs.checkpoints import Checkpoint, file_digest, read_json
-from sayso.runs.folder import EPISODES, IDENTITY, RunFolder
+from sayso.runs.folder import IDENTITY, RunFolder
+from sayso.runs.named_files import content_digest
 from sayso.runs.trust import callables_named
 
 Digests = dict[str, str]
 TRAINING_ROWS = "the training rows in env.kwargs"
 GO_ON = "add accept_changes=true to go on regardless"
 
+# Entries of a model's config files that say where and how it was saved, or that training overrides.
+_INCIDENTAL = {
+    *("transformers_version", "peft_version", "_name_or_path", "base_model_name_or_path"),
+    *("dtype", "torch_dtype", "use_cache", "inference_mode"),
+}
 _PROBE = "  Go left; don't STOP!\n\tÉté 12345 ½ 日本語 🙂 "
 
 
@@ -36,9 +43,10 @@ _PROBE = "  Go left; don't STOP!\n\tÉté 12345 ½ 日本語 🙂 "
 class Identity:
     """The content of a run's identity.json. Digests are kept under the names that messages give them."""
 
-    code: dict[str, str | None] = field(default_factory=dict)  # None for a value that training itself changes
+    code: Digests = field(default_factory=dict)
+    files: dict[str, str | None] = field(default_factory=dict)  # None for one that the run itself writes
     inputs: Digests = field(default_factory=dict)
-    failed: bool = False  # the run stopped on an error in the user's code
+    failed: bool = False  # the run stopped on an error, so its code and files may be mended
     changes: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
@@ -54,19 +62,22 @@ class Identity:
     def changed_inputs(self, inputs: Digests) -> list[str]:
         return [name for name, value in inputs.items() if self.inputs.get(name, value) != value]
 
+    def changed_code(self, now: "Identity") -> list[str]:
+        """The code that differs, and the files that it reads."""
+        code = [
+            f"the code of {path}" for path, value in now.code.items() if self.code.get(path, value) != value
+        ]
+        return code + [name for name, value in now.files.items() if self.files.get(name) not in (None, value)]
+
 
 def continued(run: RunFolder, config: Config, checkpoint: Checkpoint, now: Identity) -> Identity:
     """The identity with which a run goes on, its changes noted. Refuses those that were not accepted."""
     stored = Identity.read(run)
-    code = [
-        f"the code of {path}"
-        for path, value in now.code.items()
-        if stored.code.get(path) not in (None, value)
-    ]
-    inputs = stored.changed_inputs(now.inputs)
+    code, inputs = stored.changed_code(now), stored.changed_inputs(now.inputs)
     if run.is_legacy and checkpoint.state.get("prompts") not in (None, now.inputs.get(TRAINING_ROWS)):
         inputs.append(TRAINING_ROWS)
-    if (refused := inputs if stored.failed else inputs + code) and not config.accept_changes:
+    may_mend = stored.failed and checkpoint.state["update"] < config.updates
+    if (refused := inputs if may_mend else inputs + code) and not config.accept_changes:
         raise UsageError(
             f"{_listing(refused)} changed since {run.path} was trained. Choose another output to train anew, "
             f"or {GO_ON}."
@@ -75,13 +86,30 @@ def continued(run: RunFolder, config: Config, checkpoint: Checkpoint, now: Ident
     if (before := run.stored_cut_reply()) != config.algorithm.cut_reply:
         changed.append(f"algorithm.cut_reply (from {before} to {config.algorithm.cut_reply})")
     change = {"update": checkpoint.state["update"], "changed": changed, "accepted": config.accept_changes}
+    # A file that was not there at the start is the run's own work, unless new code has named it.
+    is_input = bool(code) or run.is_legacy
     return Identity(
-        {path: stored.code.get(path, value) and value for path, value in now.code.items()},
+        now.code,
+        {name: value if stored.files.get(name, is_input) else None for name, value in now.files.items()},
         now.inputs,
         changes=[*stored.changes, change]
         if changed or (run.is_legacy and config.accept_changes)
         else stored.changes,
     )
+
+
+def note_failure(run: RunFolder, now: Identity) -> None:
+    """Record that the run's own code has failed, so that it resumes once that is mended."""
+    if not run.is_legacy and not (stored := Identity.read(run)).changed_code(now):
+        stored.failed = True
+        stored.write(run)
+
+
+def note_written(run: RunFolder, names: Collection[str]) -> None:
+    """Leave files that the run has written, such as a log of the user's, out of its identity."""
+    stored = Identity.read(run)
+    stored.files |= dict.fromkeys(names)
+    stored.write(run)
 
 
 def announce_changes(run: RunFolder, identity: Identity) -> None:
@@ -112,26 +140,37 @@ def waive_accepted(checkpoint: Checkpoint, config: Config) -> Checkpoint:
     return checkpoint
 
 
-def code_digests(config: Config) -> dict[str, str | None]:
-    """Digests of the user's environment and algorithm, and of the functions and objects in their kwargs."""
+def user_code(config: Config, sections: Collection[str] = loading.CALLED) -> UserCode:
+    """The user's environment and algorithm, and the functions and objects in their kwargs."""
     roots: dict[str, Any] = {}
     if built_in_factory(config.env.id) is None:
         factory = find_factory(config.env.id)
         roots["env.id"] = factory.creator
         if isinstance(spec := factory.source, EnvSpec):
             roots["env.id > its registration"] = spec.kwargs, spec.max_episode_steps
-    if ":" in config.algorithm.name:
+    if "algorithm" in sections and ":" in config.algorithm.name:
         roots["algorithm.name"] = find_callable(config.algorithm.name, "algorithm.name")
-    for section in loading.CALLED:
+    for section in sections:
         for name, value in getattr(config, section).kwargs.items():
-            key = f"{section}.kwargs.{name}"
-            for index, text in enumerate(callables_named(key, value)):
-                with suppress(UsageError):  # the user's own environment may mean something else by the text
-                    roots[f"{key}[{index}]" if index else key] = find_callable(text, key)
-            if OBJECT.search(json.dumps(description := record(value))):
-                roots[f"{key} > its objects" if key in roots else key] = revived(value, key, secrets=False)
-                roots[f"{key} > its arguments"] = description
-    return dict(UserCode(roots).digests)
+            key, found = f"{section}.kwargs.{name}", []
+            # A name and the function itself must give the same digests, since a resume may get either.
+            for place, each in leaves(key, value):
+                if names := callables_named(config, place, record(each) if callable(each) else each):
+                    with suppress(UsageError):  # the user's own environment may mean something else by it
+                        found.append(each if callable(each) else find_callable(names[0], key))
+                elif not isinstance(each, str | int | float | os.PathLike | None) and not _is_array(each):
+                    found.append(each)
+            if len(found) > 16:  # the cells of a table, which are not worth a name each
+                found = [found]
+            elif found:  # a library's client shows only in these
+                roots[f"{key} > its arguments"] = list(map(record, found))
+            roots |= {f"{key}[{index}]" if index else key: each for index, each in enumerate(found)}
+    return UserCode(roots)
+
+
+def _is_array(value: Any) -> bool:
+    """Whether config.yaml holds it in full, as a list."""
+    return hasattr(type(value), "tolist")
 
 
 def environment_digests(envs: EnvBatch) -> Digests:
@@ -142,19 +181,17 @@ def environment_digests(envs: EnvBatch) -> Digests:
 
 
 def data_digests(config: Config) -> Digests:
-    """Digests of the files of rows that the settings name, and of the local models in their kwargs."""
+    """Digests of the rows that the settings name."""
     digests = {}
     for key in loading.path_keys(find_factory(config.env.id)):
         path = loading.lookup(config, key)
-        if not key.startswith("model.") and isinstance(path, str) and os.path.exists(path):
-            digests[f"the rows of {key}"] = _rows_digest(Path(path))
-    for section in loading.CALLED:
-        for name, value in getattr(config, section).kwargs.items():
-            if folders := list(_model_folders(value)):
-                files = [path for folder in folders for path in sorted(folder.iterdir()) if path.is_file()]
-                digests[f"the model in {section}.kwargs.{name}"] = digest(
-                    repr([file_digest(path) for path in files if path.suffix != ".md"])
-                )
+        if key.startswith("model.") or not isinstance(path, str):
+            continue
+        if os.path.exists(path):
+            digests[f"the rows of {key}"] = content_digest(Path(path))
+        elif key.startswith("data."):  # an environment reports the rows of a data set itself
+            with suppress(UsageError):  # a source of the user's own may read it in its own way
+                digests[f"the rows of {key}"] = rows_digest(path)
     return digests
 
 
@@ -171,6 +208,9 @@ def model_digests(config: Config, start: RunFolder | None) -> Digests:
     homes = [name for name in (model.adapter, model.name, base) if name]
     weighted = homes if model.pretrained else [name for name in (model.adapter, base and model.name) if name]
     digests = {"the starting weights": digest(repr([_weights_digests(name) for name in weighted]))}
+    digests["the model's config.json"] = digest(
+        json.dumps([_settings(name) for name in homes], sort_keys=True)
+    )
     if home := next(filter(hub.has_tokenizer, homes), None):
         tokenizer = hub.read_tokenizer(home, config.model.trust_remote_code)
         # What it does, since its files differ with the version of transformers that saved them.
@@ -183,14 +223,24 @@ def model_digests(config: Config, start: RunFolder | None) -> Digests:
     return digests
 
 
+def _settings(name: str) -> dict[str, Any]:
+    """What a model's or an adapter's config files say about the network, and about the end of a reply."""
+    from sayso.model.hub import reading
+
+    def read(file: str) -> dict[str, Any]:
+        return json.loads(Path(path).read_bytes()) if (path := _model_file(name, file)) else {}
+
+    with reading("model", name):
+        settings = read("config.json") | read("adapter_config.json")
+        ends = read("generation_config.json").get("eos_token_id")
+    return {key: value for key, value in settings.items() if key not in _INCIDENTAL} | {"ends": ends}
+
+
 def _weights_digests(name: str) -> list[str]:
     """The SHA-256 of each file of weights that loading a model or an adapter would read."""
     from transformers.utils import cached_file
 
     from sayso.model.hub import reading
-
-    def find(file: str) -> str | None:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
     def sha256(path: str) -> str:
         file = Path(path).resolve()  # the hub's cache names a large file by this very digest
@@ -198,38 +248,18 @@ def _weights_digests(name: str) -> list[str]:
 
     with reading("model", name):
         for file in ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin"):
-            if path := find(file):
+            if path := _model_file(name, file):
                 return [sha256(path)]
-            if index := find(f"{file}.index.json"):
+            if index := _model_file(name, f"{file}.index.json"):
                 shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
                 return [sha256(cached_file(name, shard)) for shard in shards]
     return []
 
 
-def _rows_digest(path: Path) -> str:
-    """Line ends and empty lines do not count."""
-    if (path / EPISODES).is_file():
-        path /= EPISODES
-    if path.is_dir():  # datasets keeps its caches beside a saved table
-        files = [
-            each for each in sorted(path.rglob("*")) if each.is_file() and not each.name.startswith("cache-")
-        ]
-        return digest(repr([file_digest(each) for each in files]))
-    total = hashlib.sha256()
-    with path.open("rb") as file:
-        for line in filter(None, map(bytes.strip, file)):
-            total.update(line + b"\n")
-    return total.hexdigest()[:16]
+def _model_file(name: str, file: str) -> str | None:
+    from transformers.utils import cached_file
 
-
-def _model_folders(value: Any) -> Iterator[Path]:
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _model_folders(each)
-    elif isinstance(value, str | os.PathLike) and value and os.path.isdir(value):
-        names = os.listdir(value)
-        if "config.json" in names and any(name.endswith((".safetensors", ".bin")) for name in names):
-            yield Path(value)
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
 def _listing(names: list[str]) -> str:

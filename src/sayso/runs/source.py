@@ -1,7 +1,9 @@
 """What a user names as an agent: a run folder, an export or a bare model."""
 
+import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,13 @@ from safetensors import safe_open
 
 from sayso.config.loading import Override
 from sayso.config.schema import Config
+from sayso.config.values import digest
 from sayso.errors import UsageError
+from sayso.files import write_file
 from sayso.runs.checkpoints import WEIGHTS, Checkpoint, read_json
 from sayso.runs.folder import CONFIG, RunFolder, starting_run
 from sayso.runs.identity import check_base_model, waive_accepted
-from sayso.runs.trust import stored_config
+from sayso.runs.trust import stored_config, user_note
 
 # What an export needs beyond its weights to act as its run did.
 POLICY_FILE = "sayso.json"
@@ -40,6 +44,11 @@ class ModelSource:
         if self.checkpoint is not None and not self.checkpoint.folder.exists():
             self.checkpoint = RunFolder(self.checkpoint.folder.parents[1]).checkpoint(self.which)
         return self.checkpoint and waive_accepted(self.checkpoint, self.config)
+
+    @property
+    def is_best(self) -> bool:
+        """Whether the checkpoint is the one that evaluation during training chose."""
+        return self.checkpoint is not None and self.which != "last" and self.checkpoint.was_best
 
     def tensor_names(self) -> list[str]:
         """The names of the checkpoint's weights."""
@@ -73,8 +82,27 @@ def find_source(
     if which != "last":
         raise UsageError(f"{source} is not a run folder, so it has no checkpoint {which!r}")
     key = "policy.kind" if source in ("random", "bot") else "model.name"
-    stored = policy_settings(read_policy(folder.path).get("config", {}))
+    policy = read_policy(folder.path)
+    stored = policy_settings(policy.get("config", {}))
+    if plays and (env := _own_environment(policy)):
+        stored["env"] = env
     return ModelSource(stored_config(folder.path, stored, [{key: os.fspath(source)}, *overrides], runs))
+
+
+def remember_export(folder: Path, run: RunFolder) -> None:
+    """Note which run this user has made an export from, since that has the settings which are not shared."""
+    note = {"run": os.path.abspath(run.path), "env": digest(repr(run.settings()["env"]))}
+    with suppress(OSError):  # the user will then be asked for them
+        write_file(user_note("exports", read_policy(folder)), json.dumps(note))
+
+
+def _own_environment(policy: dict[str, Any]) -> dict[str, Any] | None:
+    """The whole `env` section of an export that this user has made, while its run is there and unchanged."""
+    with suppress(OSError, ValueError):
+        note = json.loads(user_note("exports", policy).read_bytes())
+        env = RunFolder(note["run"]).settings()["env"]
+        return env if digest(repr(env)) == note["env"] else None
+    return None
 
 
 def policy_settings(tree: dict[str, Any]) -> dict[str, Any]:

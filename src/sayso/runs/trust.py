@@ -7,7 +7,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import FunctionType, MethodType
@@ -17,16 +17,24 @@ import gymnasium as gym
 
 from sayso.config import loading
 from sayso.config.loading import CALLED, Override, Tree
-from sayso.config.objects import FROM_ENV, IMPORTABLE, OBJECT, record
+from sayso.config.objects import FROM_ENV, IMPORTABLE, OBJECT, leaves, record
 from sayso.config.schema import Config
-from sayso.config.user_code import digest
+from sayso.config.values import digest
 from sayso.envs.factory import built_in_factory, find_factory, names_callable
+from sayso.envs.tasks import CALLABLES
 from sayso.errors import UsageError
 from sayso.files import flatten
-from sayso.importing import find_callable, is_user_code, is_user_file, module_files
+from sayso.importing import (
+    could_import,
+    find_callable,
+    is_user_code,
+    is_user_file,
+    module_files,
+    package_folders,
+)
 
-_NO_SAY = {"model.trust_remote_code": False, "accept_changes": False, "output": None}
-# Under these names in kwargs, sayso's environments import a string that is `module:callable`.
+_NO_SAY = {"model.trust_remote_code": False, "accept_changes": False, "output": None, "rollout.server": None}
+# Under these names in kwargs, sayso's environments import a string. Under others, the user's own code may.
 _CALLABLE_KWARGS = ("reward", "tools")
 
 
@@ -50,9 +58,9 @@ def stored_config(folder: Path, stored: Tree, overrides: Sequence[Override], run
         for key, value in flatten(kwargs, prefix=prefix):
             if key in typed and record(typed[key]) == record(value):
                 continue
-            for each in (*callables_named(key, value), *_objects_named(value)):
+            for each in callables_named(config, key, value):
                 _check_name(each, key, folder)
-            if _reads_secret(key, value) and not _consent(stored, section).exists():
+            if _reads_secret(key, value) and not _secrets_consent(stored, section).exists():
                 raise UsageError(
                     f"{folder} reads an environment variable, which only you can allow. "
                     f"If you trust it, give the setting again: {key}={value}"
@@ -61,50 +69,57 @@ def stored_config(folder: Path, stored: Tree, overrides: Sequence[Override], run
     return loading.with_env_defaults(config, factory)
 
 
-def remember_secrets(config: Config) -> None:
-    """Note that the user has passed environment variables with these very settings, and need not again."""
-    tree = loading.recorded(config)
-    for section in CALLED:
-        if any(_reads_secret(key, value) for key, value in flatten(tree[section])):
-            with suppress(OSError):  # the user will then be asked for the setting
-                _consent(tree, section).parent.mkdir(parents=True, exist_ok=True)
-                _consent(tree, section).touch()
+def remember_consent(config: Config) -> None:
+    """Note the code and the environment variables that the user trains with. A folder may then name them."""
+    tree, notes = loading.recorded(config), []
+    for section, name_key in CALLED.items():
+        names = callables_named(config, f"{section}.kwargs", tree[section]["kwargs"])
+        notes += [_code_consent(name) for name in (tree[section][name_key], *names) if ":" in name]
+        if _reads_secret("", tree[section]):
+            notes.append(_secrets_consent(tree, section))
+    with suppress(OSError):  # the user will then be asked for the setting
+        for note in notes:
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
 
 
-def callables_named(key: str, value: Any) -> list[str]:
-    """The strings in a setting that an environment would import as `module:callable`."""
-    return [
-        text
-        for name, text in _leaves(key, value)
-        if name.rpartition(".")[2] in _CALLABLE_KWARGS and isinstance(text, str) and ":" in text
-        if not OBJECT.fullmatch(text) and _is_findable(text.partition(":")[0])
-    ]
+def callables_named(config: Config, key: str, value: Any) -> list[str]:
+    """The names in a recorded setting that sayso, or the user's own code, may import as `module:callable`."""
+    is_built_in = key.startswith("env.") and built_in_factory(config.env.id) is not None
+    names = []
+    for place, text in leaves(key, value):
+        if not isinstance(text, str):
+            continue
+        if marked := OBJECT.fullmatch(text):
+            names += [marked[1]] if IMPORTABLE.fullmatch(marked[1]) else []
+        elif ":" in text and place.rpartition(".")[2] in _CALLABLE_KWARGS:
+            names += [text] if _is_findable(text.partition(":")[0]) else []
+        elif not is_built_in and IMPORTABLE.fullmatch(text) and could_import(text):
+            names.append(text)
+    return names
 
 
-def _objects_named(value: Any) -> list[str]:
-    marks = [OBJECT.fullmatch(text) for _, text in _leaves("", value) if isinstance(text, str)]
-    return [mark[1] for mark in marks if mark and IMPORTABLE.fullmatch(mark[1])]
+def user_note(kind: str, subject: Any) -> Path:
+    """The file in which sayso keeps a note for this user on this machine. It may not exist."""
+    home = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(home, "sayso", kind, digest(json.dumps(subject, default=str)))
 
 
 def _reads_secret(key: str, value: Any) -> bool:
-    return any(name.endswith(f".{FROM_ENV}") for name, _ in _leaves(key, value))
+    return any(name.endswith(f".{FROM_ENV}") for name, _ in leaves(key, value))
 
 
-def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        for name, each in value.items():
-            yield from _leaves(f"{key}.{name}", each)
-    elif isinstance(value, list):
-        for each in value:
-            yield from _leaves(key, each)
-    else:
-        yield key, value
+def _secrets_consent(tree: Tree, section: str) -> Path:
+    return user_note("allowed", [tree.get(section, {}).get(key) for key in (CALLED[section], "kwargs")])
 
 
-def _consent(tree: Tree, section: str) -> Path:
-    called = [tree.get(section, {}).get(key) for key in (CALLED[section], "kwargs")]
-    home = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(home, "sayso", "allowed", digest(json.dumps(called, default=str)))
+def _code_consent(name: str) -> Path:
+    return user_note("allowed", [name, _files(name)])
+
+
+def _files(name: str) -> list[str]:
+    module = name.partition(":")[0]
+    return [] if module == "__main__" else module_files(module)
 
 
 def _is_findable(module: str) -> bool:
@@ -113,12 +128,10 @@ def _is_findable(module: str) -> bool:
 
 def _check_name(name: str, key: str, folder: Path) -> None:
     """Refuse a `module:callable` or `module:Id-v0` that is not the caller's own code."""
+    if name in CALLABLES or _code_consent(name).exists():
+        return
     module = name.rpartition(":")[0]
-    files = [] if module == "__main__" else module_files(module.partition(":")[0])
-    shipped = [
-        file for file in files if file[0] != "<" and Path(file).resolve().is_relative_to(folder.resolve())
-    ]
-    is_own = not shipped and all(map(is_user_file, files))
+    is_own = all(map(is_user_file, _files(name))) and not _came_with(folder, name)
     if key == "env.id" and not names_callable(name):
         allowed = is_own or module in sys.modules  # importing it again does nothing
     elif key == "env.id" and any(spec.entry_point == name for spec in gym.registry.values()):
@@ -130,6 +143,15 @@ def _check_name(name: str, key: str, folder: Path) -> None:
             f"{folder} names {name} as {key}, which is not code of your own, so it was not run. "
             f"If you trust it, give it again: {key}={name}"
         )
+
+
+def _came_with(folder: Path, name: str) -> bool:
+    """Whether the code lies in the folder, or in a package around it, such as an unpacked archive."""
+    module, home = name.partition(":")[0], folder.resolve()
+    if not (files := [Path(file).resolve() for file in _files(name) if file[0] != "<"]):
+        return False
+    around = [] if module in sys.modules else [Path(each).resolve() for each in package_folders(module)]
+    return any(file.is_relative_to(home) for file in files) or any(map(home.is_relative_to, around))
 
 
 def _is_own_callable(found: Any) -> bool:

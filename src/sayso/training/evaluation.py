@@ -14,7 +14,6 @@ from sayso.types import Episode
 T = TypeVar("T")
 
 Z = NormalDist().inv_cdf(0.975)
-FEW_OPENINGS = 4
 
 
 def play(runner: RolloutRunner, first_seed: int, episodes: int, run_seed: int) -> list[Episode]:
@@ -108,11 +107,8 @@ def _problems(episodes: Sequence[Episode]) -> list[Hashable]:
     openings: list[Hashable] = [
         (view.observation, view.goal, frozenset(view.actions or ())) for view in views
     ]
-    kinds = len(set(openings))
-    walks_a_list = kinds > 1 and openings[kinds:] == openings[:-kinds]
-    # One opening hides the real problem, as in a guessing game. A handful drawn at random are the whole
-    # game, not a sample of it. In both cases each episode is a new sample.
-    return openings if walks_a_list or kinds > FEW_OPENINGS else list(range(len(episodes)))
+    # One opening hides the real problem, as in a guessing game, so each episode is a new sample.
+    return openings if len(set(openings)) > 1 else list(range(len(episodes)))
 
 
 def share_interval(outcomes: Sequence[float], problems: Sequence[Hashable]) -> list[float]:
