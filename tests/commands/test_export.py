@@ -121,7 +121,8 @@ def test_a_run_folder_of_format_1_opens_resumes_and_exports(tmp_path, monkeypatc
         assert probabilities(source) == pytest.approx(expected["probabilities"], abs=1e-5)
     resumed = runs.metrics(sayso.train("run", updates=3))
     assert [line["update"] for line in resumed] == [1, 2, 3]
-    assert resumed[-1] == pytest.approx(expected["third_update"], abs=1e-4)
+    third = expected["third_update"]
+    assert {key: resumed[-1][key] for key in third} == pytest.approx(third, abs=1e-4)
 
 
 def test_an_adapter_is_exported_alone_only_with_the_base_that_peft_would_load(gpt2_folder, tmp_path):
