@@ -72,6 +72,10 @@ class Sampling:
             raise UsageError(f"stop takes strings that are not empty, not {self.stop!r}.")
 
 
+Drawn = tuple[Sequence[int], Sequence[float]]  # tokens, and their log-probabilities
+Sampler = Callable[[list[Ids], list[int], Sampling], list[Drawn]]  # draws a reply for each prompt and seed
+
+
 @dataclass(eq=False)
 class Sample:
     """A continuation while it is written."""
@@ -147,6 +151,16 @@ class Generator:
             self.cache.clear()
             memory.release()
         return [self._result(sample) for sample in samples]
+
+    def adopt(self, sample: Sample, drawn: Drawn) -> Generation:
+        """The result for tokens that a `Sampler` drew, up to where this generator would have ended."""
+        for token, logprob in zip(self.token_rules.checked(drawn[0]), drawn[1], strict=True):
+            if sample.reason is None:
+                sample.tokens.append(token)
+                sample.logprobs.append(logprob)
+                sample.reason = self._reason(sample)
+        sample.reason = sample.reason or "length"
+        return self._result(sample)
 
     # Scheduling
 

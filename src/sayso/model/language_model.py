@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from sayso.errors import UsageError
 from sayso.model import memory
 from sayso.model.adapters import require_trainable_adapter
-from sayso.model.generation import Adjust, Generator, Sample, Sampling
+from sayso.model.generation import Adjust, Generator, Sample, Sampler, Sampling
 from sayso.model.gradients import GradientStep, make_optimizer
 from sayso.model.packing import batching
 from sayso.model.packing.hf_forward import patched
@@ -221,6 +221,7 @@ class LanguageModel:
         min_new_tokens: int = 0,
         heads: Iterable[str] = (),
         repetition_penalty: float = 1.0,
+        sampler: Sampler | None = None,
     ) -> list[list[Generation]]:
         """`n` samples for each context, from the whole distribution unless told otherwise.
 
@@ -231,6 +232,7 @@ class LanguageModel:
             min_new_tokens: no end token can be drawn before a sample has this many tokens.
             heads: those to run wherever a token is predicted.
             repetition_penalty: transformers' rule, applied before `adjust`.
+            sampler: draws in the model's place, as a server does. It gives one sample, and no heads.
         """
         ends = self.end_tokens if end_tokens is None else self.token_rules.checked(end_tokens)
         strings = _names(stop or ())
@@ -274,7 +276,11 @@ class LanguageModel:
                 cache is self._cache,
                 self.parallel.sharded,
             )
-            written = generator.write(samples)
+            if sampler is None:
+                written = generator.write(samples)
+            else:
+                drawn = sampler([prompts[i] for i in share], [seeds[i] for i in share], sampling)
+                written = [generator.adopt(*pair) for pair in zip(samples, drawn, strict=True)]
             return [written[start : start + n] for start in range(0, len(written), n)]
 
         with torch.no_grad():
