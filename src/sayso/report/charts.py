@@ -1,163 +1,208 @@
-"""Learning curves as SVG. The page adds titles and legends, so matplotlib never sees a user's text."""
+"""The points of each chart, and the line that says what it shows. assets/charts.js draws them."""
 
-import io
 import math
-import re
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
-import matplotlib.style
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
-from sayso.report.metrics import OUTCOMES
-from sayso.report.runs import Experiment, Run, mean_of
+from sayso.report.comparison import Experiment
+from sayso.report.results import SCORES, Split, evaluated
+from sayso.report.runs import Run, mean_of
 
-# Middle tones, since one drawing serves a light page and a dark one.
-COLOURS = ("#3b76e0", "#e8833a", "#1fa187", "#c8569b", "#8a6fdf", "#b59b1c", "#4fb4dc", "#8b8f98")
-NOT_CHARTED = ("update", "steps", "episodes", "eval_success", "eval_return")
-MOST_POINTS = 150
-LARGE, SMALL = (6.0, 3.1), (3.1, 1.75)  # inches
-
-_STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "sayso",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.spines.left": False,
-    "axes.edgecolor": "#8b8f9880",
-    "axes.grid": True,
-    "axes.grid.axis": "y",
-    "grid.color": "#8b8f98",
-    "grid.alpha": 0.2,
-    "xtick.major.size": 0,
-    "ytick.major.size": 0,
-    "xtick.major.pad": 6,
+CAPTIONS = {
+    "success": "The share of episodes that succeeded.",
+    "return": "The mean sum of an episode's rewards.",
+    "accuracy": "The share of pairs in which the chosen reply scores higher.",
+    "margin": "How far the chosen reply scores above the rejected one.",
+    "loss": "What the optimiser minimises. In RL it need not fall.",
+    "entropy": "How undecided the policy is, in nats a move. Near 0, it stops exploring.",
+    "kl": "How far the policy has moved from the reference, in nats an action.",
+    "kl_weight": "The weight of the KL penalty.",
+    "lr": "The learning rate.",
+    "grad_norm": "The length of the gradient, before clipping.",
+    "return_std": "The spread of the returns within an update.",
+    "flat_groups": "The share of groups whose returns are all equal, and teach nothing.",
+    "mixed_groups": "The share of groups whose members start from different problems.",
+    "reply_tokens": "The mean length of a reply, in tokens.",
+    "cut_share": "The share of replies that the length limit cut.",
+    "clip_share": "The share of moves whose ratio left the clipping range.",
+    "ratio_error": "How far an update changes a move's probability: the mean of |ratio − 1|.",
+    "first_ratio_error": "The mean of |ratio − 1| before the first optimiser step. It should be 0.",
+    "value_error": "The critic's mean squared error.",
+    "explained_variance": "How much of the returns' variance the critic explains. 1 is all.",
+    "importance_error": "The mean of |w − 1|, where w is the trainer's probability over the actor's.",
+    "importance_clip_share": "The share of moves whose importance weight was capped.",
+    "policy_lag": "How many updates old the acting weights were.",
+    "server_gap": "The mean gap between the server's log-probabilities and the trainer's.",
+    "server_gap_max": "The largest gap between the server's log-probabilities and the trainer's.",
+    "chosen_reward": "The mean score of the chosen replies.",
+    "rejected_reward": "The mean score of the rejected replies.",
+    "reward/": "The mean of this reward, before weighting, where it applied.",
+    "env/": "The mean of what the environment reports under this name.",
+    "env/tool_calls": "The mean number of tool calls in an episode.",
+    "env/tool_errors": "The mean number of calls in an episode that were broken, unknown or failed.",
+    "q_value": "The mean Q value of the actions that were replayed.",
 }
+# The least that the axis of these metrics spans. They are differences of numbers near 1, and so carry the
+# rounding errors of such numbers however small they are themselves.
+LEAST_SPANS = {
+    **dict.fromkeys(
+        ("ratio_error", "first_ratio_error", "importance_error", "server_gap", "server_gap_max"), 0.05
+    ),
+    **dict.fromkeys(("kl", "entropy", "explained_variance", "margin"), 0.01),
+    **dict.fromkeys(("loss", "grad_norm", "return_std"), 0.001),
+}
+NOT_CHARTED = ("update", "steps", "episodes", *(f"eval_{name}" for name in SCORES))
+
+
+class Point(NamedTuple):
+    steps: float
+    first: int  # the first and the last update that it stands for
+    update: int
+    value: float
+    low: float | None = None  # of its interval, or of the seeds
+    high: float | None = None
+
+
+class Series(NamedTuple):
+    kind: str  # "run", or the "mean" of several beside each "seed", or the split of an evaluation
+    experiment: int
+    run: str  # whose episodes its points lead to
+    points: list[Point]
 
 
 @dataclass(frozen=True)
 class Chart:
     name: str
-    svg: str
+    caption: str
     large: bool
-    evaluated: bool  # it has dots for evaluation during training
+    series: list[Series]
+    low: float
+    high: float
+    least_span: float
+
+    @property
+    def steady(self) -> bool:
+        """Whether all that it would show is a constant, or rounding noise."""
+        return not self.large and self.high - self.low <= self.least_span / 1000
+
+    @property
+    def level(self) -> float:
+        """The value of a steady metric."""
+        return self.high if abs(self.high) > self.least_span / 1000 else 0.0
+
+    def data(self) -> dict[str, Any]:
+        middle, span = (self.low + self.high) / 2, max(self.high - self.low, self.least_span)
+        low = max(middle - span / 2, 0) if self.low >= 0 else middle - span / 2
+        whole = self.large and self.name.endswith(("success", "accuracy"))
+        return {
+            "name": self.name,
+            "range": [0, 1] if whole else [low, low + span],
+            "series": [each._asdict() for each in self.series],
+        }
 
 
-@dataclass(frozen=True)
-class Line:
-    x: np.ndarray
-    y: np.ndarray
+def span_ends(run: Run, most_points: int) -> list[int]:
+    """The last update that each point of a curve stands for. The first is the untrained agent's alone."""
+    updates = [int(line["update"]) for line in run.metrics]
+    size = max(math.ceil((len(updates) - 1) / (most_points - 1)), 1)
+    return updates[:1] + updates[:0:-size][::-1]
 
 
-@dataclass(frozen=True)
-class Curve:
-    """An experiment's metric. The mean and band cover the stretch that all its runs have."""
+def charts(experiments: Sequence[Experiment], ends: Mapping[Run, Sequence[int]]) -> list[Chart]:
+    """A large chart for each score, or else for the loss, and a small one for every other metric."""
+    logged = dict.fromkeys(name for run in ends for line in run.metrics for name in line)
+    results = {(run, split): evaluated(run, split) for run in ends for split in ("validation", "test")}
 
-    runs: list[Line]
-    x: np.ndarray
-    mean: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
+    def held_out(run: Run, name: str, split: Split) -> list[Point]:
+        points = [
+            Point(each.steps, each.update, each.update, each.scores[name], *each.intervals.get(name, ()))
+            for each in results[run, split]
+            if name in each.scores
+        ]
+        return points[:: -max(math.ceil(len(points) / (len(ends[run]) + 1)), 1)][::-1]
+
+    def in_training(name: str) -> list[Series]:
+        return _series(experiments, {run: _curve(run, name, ends[run]) for run in ends})
+
+    found = []
+    for name in SCORES:
+        if len(ends) > 1:
+            series = _series(experiments, {run: held_out(run, name, "validation") for run in ends})
+            found += _chart(
+                f"held-out {name}", f"{CAPTIONS[name]} From evaluation during training.", series, True
+            )
+            found += _chart(name, f"{CAPTIONS[name]} From training itself.", in_training(name), True)
+        else:
+            (run,) = ends
+            series = [
+                Series(split, 0, run.name, held_out(run, name, split)) for split in ("validation", "test")
+            ]
+            found += _chart(name, CAPTIONS[name], in_training(name) + series, True)
+    others = [name for name in logged if name not in (*SCORES, *NOT_CHARTED) and not name.startswith("time_")]
+    has_scores = any(name in logged for name in SCORES)
+    for name in sorted(others, key=lambda name: (name != "loss" or has_scores, "/" not in name)):
+        found += _chart(name, _caption(name), in_training(name), name == "loss" and not has_scores)
+    return found
 
 
-def curve(runs: Sequence[Run], name: str, axis: str) -> Curve | None:
-    """A metric of these runs against `axis`, which is "steps" or "update". None if no run has it."""
-    lines = [line for run in runs if (line := _line(run, name, axis))]
-    if not lines:
-        return None
-    start, end = max(line.x[0] for line in lines), min(line.x[-1] for line in lines)
-    # Runs whose episodes differ in length reach an update after different numbers of steps.
-    x = np.unique(np.concatenate([line.x for line in lines]))
-    x = x[(start <= x) & (x <= end)]
-    if len(x) > MOST_POINTS:
-        x = np.linspace(start, end, MOST_POINTS)
-    table = np.array([np.interp(x, line.x, line.y) for line in lines])
-    return Curve(lines, x, table.mean(axis=0), table.min(axis=0), table.max(axis=0))
-
-
-def _line(run: Run, name: str, axis: str) -> Line | None:
-    """One run's metric, with neighbouring updates averaged down to MOST_POINTS."""
-    lines = [line for line in run.metrics if name in line and axis in line]
-    if not lines:
-        return None
-    size = math.ceil(len(lines) / MOST_POINTS)
-    # Counted from the end, so that the last point is as steady as the others.
-    parts = [lines[max(end - size, 0) : end] for end in range(len(lines), 0, -size)][::-1]
-    return Line(
-        np.array([part[-1][axis] for part in parts]), np.array([mean_of(part, name) for part in parts])
+def _caption(name: str) -> str:
+    family = name[: name.find("/") + 1]
+    return CAPTIONS.get(name) or CAPTIONS.get(
+        family, "A statistic of the algorithm's own, as a mean over the update."
     )
 
 
-def colour(index: int) -> str:
-    """An experiment's colour. Once the palette is used up, hues follow the golden angle."""
-    if index < len(COLOURS):
-        return COLOURS[index]
-    return matplotlib.colors.to_hex(tuple(matplotlib.colors.hsv_to_rgb((index * 0.382 % 1, 0.7, 0.75))))
+def _chart(name: str, caption: str, series: list[Series], large: bool) -> list[Chart]:
+    series = [each for each in series if each.points]
+    values = [value for each in series for point in each.points for value in point[3:] if value is not None]
+    if not values:
+        return []
+    low, high = min(values), max(values)
+    least_span = max(LEAST_SPANS.get(name, 0), abs(low) / 1000, abs(high) / 1000) or 1
+    return [Chart(name, caption, large, series, low, high, least_span)]
 
 
-def draw_charts(experiments: Sequence[Experiment], axis: str) -> list[Chart]:
-    """A chart for success and return, and a small one for every other metric that moves."""
-    lines = [line for experiment in experiments for run in experiment.runs for line in run.metrics]
-    names = dict.fromkeys([*OUTCOMES, "loss", *(name for line in lines for name in line)])
-    values = {name: {line[name] for line in lines if name in line} for name in names}
-    leading = [name for name in OUTCOMES if values[name] or values.get(f"eval_{name}")]
-    leading = leading or ["loss"] * bool(values["loss"])
-    moving = [name for name in names if len(values[name]) > 1 and not name.startswith("time_")]
-    others = [name for name in moving if name not in (*leading, *NOT_CHARTED)]
-    reach = max((line.get(axis, 0) for line in lines), default=0)
-    with matplotlib.style.context(["default", _STYLE]):
-        return [_chart(experiments, name, axis, reach, name in leading) for name in (*leading, *others)]
+def _curve(run: Run, name: str, ends: Sequence[int]) -> list[Point]:
+    lines = [line for line in run.metrics if name in line]
+    spans = [list(span) for _, span in groupby(lines, lambda line: bisect_left(ends, line["update"]))]
+    return [
+        Point(span[-1].get("steps", 0), span[0]["update"], span[-1]["update"], _rounded(mean_of(span, name)))
+        for span in spans
+    ]
 
 
-def _chart(experiments: Sequence[Experiment], name: str, axis: str, reach: float, large: bool) -> Chart:
-    width, height = LARGE if large else SMALL
-    figure = Figure(figsize=(width, height))
-    left, bottom = 0.56 / width, (0.46 if large else 0.28) / height
-    axes = figure.add_axes((left, bottom, 1 - left - 0.16 / width, 0.96 - bottom))
-    evaluated = False
+def _series(experiments: Sequence[Experiment], points: Mapping[Run, list[Point]]) -> list[Series]:
+    """Each experiment's one run or the mean of its seeds, and then the runs that are drawn thin."""
+    main, thin = [], []
     for index, experiment in enumerate(experiments):
-        if trained := curve(experiment.runs, name, axis):
-            _draw(axes, trained, colour(index), 2.0 if large else 1.4)
-        if held_out := curve(experiment.runs, f"eval_{name}", axis):
-            evaluated = True
-            look: dict[str, Any] = {
-                "color": colour(index),
-                "linewidth": 1,
-                "markerfacecolor": "none",
-                "ms": 5,
-            }
-            axes.plot(held_out.x, held_out.mean, "o:", **look)
-            axes.vlines(held_out.x, held_out.low, held_out.high, colour(index), linewidth=1, alpha=0.5)
-    axes.set_xlim(0, reach * 1.02 or 1)
-    if name == "success":
-        axes.set_ylim(-0.03, 1.03)
-    if large:
-        axes.set_xlabel("environment steps" if axis == "steps" else "updates")
-    axes.xaxis.set_major_locator(MaxNLocator(6 if large else 3, integer=True, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_locator(MaxNLocator(6 if large else 4, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.5g}".replace("-", "−")))
-    return Chart(name, _inline(figure), large, evaluated)
+        runs = [run for run in experiment.runs if points[run]]
+        if len(runs) == 1:
+            only = runs.pop()
+            main.append(Series("run", index, only.name, points[only]))
+        elif runs:
+            main.append(Series("mean", index, runs[0].name, _mean([points[run] for run in runs])))
+        thin += [Series("seed", index, run.name, points[run]) for run in (*runs, *experiment.left_out)]
+    return main + thin
 
 
-def _draw(axes: Axes, found: Curve, shade: str, width: float) -> None:
-    if len(found.runs) > 1:
-        axes.fill_between(found.x, found.low, found.high, color=shade, alpha=0.18, linewidth=0, gid="band")
-        for run in found.runs:  # what the longer runs did after the band's end
-            alone = run.x >= (found.x[-1] if len(found.x) else 0)
-            axes.plot(run.x[alone], run.y[alone], ".-", color=shade, alpha=0.6, linewidth=0.7, ms=1.5)
-    axes.plot(found.x, found.mean, "o" if len(found.x) == 1 else "-", color=shade, linewidth=width, ms=4)
+def _mean(curves: Sequence[list[Point]]) -> list[Point]:
+    """The mean, lowest and highest of the curves, at those steps of the first that all of them cover."""
+    start, end = max(curve[0].steps for curve in curves), min(curve[-1].steps for curve in curves)
+    shared = [point for point in curves[0] if start <= point.steps <= end]
+    steps = [point.steps for point in shared]
+    table = np.array(
+        [np.interp(steps, [p.steps for p in curve], [p.value for p in curve]) for curve in curves]
+    )
+    return [
+        Point(*point[:3], *map(_rounded, (column.mean(), column.min(), column.max())))
+        for point, column in zip(shared, table.T, strict=True)
+    ]
 
 
-def _inline(figure: Figure) -> str:
-    """The drawing without its XML prologue, and without the ids that several in one page would repeat."""
-    file = io.StringIO()
-    figure.savefig(file, format="svg", transparent=True)
-    drawing = file.getvalue().partition("</metadata>")[2].replace('<g id="band"', '<g class="band"')
-    width, height = figure.get_size_inches() * 72
-    return f'<svg viewBox="0 0 {width:g} {height:g}">' + re.sub(r'<g id="[^"]*"', "<g", drawing)
+def _rounded(value: float) -> float:
+    return float(f"{value:.7g}")

@@ -1,24 +1,34 @@
 """Run folders as one HTML file that needs no network."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+
+import jinja2
 
 from sayso.errors import UsageError
 from sayso.files import write_file
-from sayso.report.metrics import findings
-from sayso.report.runs import Run, differing, experiments, read_run
-from sayso.report.text import printable, shortened
+from sayso.report import results
+from sayso.report.charts import charts, span_ends
+from sayso.report.comparison import compare, differing, setting
+from sayso.report.runs import Run, read_runs
+from sayso.report.sample import sample_episodes
+from sayso.report.text import as_script, counted, figure, printable, shortened, shown
 
 ASSETS = Path(__file__).with_name("assets")
-ROOM_FOR_EPISODES = 6_000_000  # bytes, shared among the runs
+ROOM = 7_000_000  # bytes, for the curves and then the episodes of all runs
+MOST_POINTS = 200  # of a curve
+POINTS_OF_ALL_RUNS = 2000
+# Middle tones, which serve a light page and a dark one.
+COLOURS = ("#3b76e0", "#e8833a", "#1fa187", "#c8569b", "#8a6fdf", "#b59b1c", "#4fb4dc", "#8b8f98")
 PHASES = {
     "time_rollout": "playing",
     "time_learn": "learning",
     "time_eval": "evaluating",
     "time_save": "saving",
+    "time_overlap": "playing and learning at once",
 }
 
 
@@ -38,7 +48,7 @@ def write_report(runs: Sequence[Path], output: Path | None = None) -> Path:
     try:
         if not output and path.exists() and not _is_report(path):
             raise UsageError(f"{path} was not written by sayso. Move it, or name the report's file with -o.")
-        page = _render([read_run(folder) for folder in folders])
+        page = _render(read_runs(folders))
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
     try:
@@ -49,67 +59,69 @@ def write_report(runs: Sequence[Path], output: Path | None = None) -> Path:
 
 
 def _render(runs: Sequence[Run]) -> str:
-    # The slow imports wait until the folders have been read.
-    import jinja2
-
-    from sayso.report import charts, sample
-
-    groups = experiments(runs)
-    axis = "steps" if all(run.reached("steps") for run in runs if run.metrics) else "update"
-    names = [run.name for run in runs]
-    if len(set(names)) < len(names):  # The folders above those that differ may name the user.
-        paths = [os.path.abspath(run.path) for run in runs]
-        names = [os.path.relpath(path, os.path.commonpath(paths)) for path in paths]
-    room = ROOM_FOR_EPISODES // len(runs)
-    samples = [sample.sample_episodes(run.path / "episodes.jsonl", room) for run in runs]
-    viewed = [
-        {"name": printable(name), "note": each.note, "judged": run.has_success, "episodes": each.episodes}
-        for name, run, each in zip(names, runs, samples, strict=True)
+    comparison = compare(runs)
+    points = min(MOST_POINTS, max(POINTS_OF_ALL_RUNS // len(runs), 10))
+    ends = {run: span_ends(run, points) for run in runs}
+    every_chart = charts(comparison.experiments, ends)
+    drawn = [chart for chart in every_chart if not chart.steady]
+    data = shown(
+        {
+            "charts": [chart.data() for chart in drawn],
+            "labels": [each.label for each in comparison.experiments],
+        }
+    )
+    by_rank = [run for each in comparison.experiments for run in (*each.runs, *each.left_out)]
+    room = max(ROOM - len(as_script(data)), ROOM // 4) // len(runs)
+    samples = {run: sample_episodes(run, ends[run], room) for run in by_rank}
+    data["colours"] = [_colour(index) for index in range(len(comparison.experiments))]
+    data["runs"] = [
+        {
+            "name": printable(run.name),
+            "judged": run.has_success,
+            "episodes": each.episodes,
+            "spans": each.spans,
+        }
+        for run, each in samples.items()
     ]
+    troubles = defaultdict(list)  # the runs of a sweep often share theirs
+    for run in runs:
+        for finding in results.troubles(run):
+            troubles[finding.sentence].append(run.name)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(ASSETS), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    templates.filters.update(duration=_duration, figure=_figure, shortened=shortened, script=sample.as_script)
+    templates.filters.update(
+        duration=_duration, figure=figure, counted=counted, shortened=shortened, script=as_script
+    )
     page = templates.get_template("page.html").render(
         runs=runs,
-        experiments=[
-            {"label": group.label, "colour": charts.colour(index), **_summary(group.runs)}
-            for index, group in enumerate(groups)
-        ],
-        charts=charts.draw_charts(groups, axis),
-        findings=[
-            (name, each) for name, run in zip(names, runs, strict=True) for each in findings(run.metrics)
-        ],
-        approximate=[name for name, run in zip(names, runs, strict=True) if run.approximate],
-        averaged=any(len(run.metrics) > charts.MOST_POINTS for run in runs),
+        comparison=comparison,
+        results=results,
+        troubles=troubles,
+        samples=samples,
+        charts=drawn,
+        steady=[chart for chart in every_chart if chart.steady],
+        times={each: _times(each.runs) for each in comparison.experiments},
         differing=differing(runs),
-        viewed=viewed,
+        setting=setting,
+        data=data,
         asset=lambda name: (ASSETS / name).read_text(encoding="utf-8"),
     )
     return printable(page)
 
 
-def _summary(runs: Sequence[Run]) -> dict[str, Any]:
-    """An experiment's figures: a list has one for each run, and times are means over the runs."""
-    timed = dict.fromkeys([*PHASES, *(name for run in runs for line in run.metrics[-1:] for name in line)])
-    times = {
-        PHASES.get(name, name.removeprefix("time_")): fmean(run.total(name) for run in runs)
-        for name in timed
-        if name.startswith("time_")
-    }
-    finals = {name: [run.final(name) for run in runs] for name in ("success", "return", "loss")}
+def _colour(index: int) -> str:
+    """An experiment's colour. Once the palette is used up, hues follow the golden angle."""
+    return COLOURS[index] if index < len(COLOURS) else f"hsl({index * 137.5 % 360:.0f} 55% 52%)"
+
+
+def _times(runs: Sequence[Run]) -> dict[str, float]:
+    """The mean seconds that these runs spent in each phase."""
+    logged = (name for run in runs for line in run.metrics[-1:] for name in line if name.startswith("time_"))
     return {
-        "seeds": [run.settings.get("seed", "?") for run in runs],
-        "updates": [run.reached("update") for run in runs],
-        "steps": [run.reached("steps") for run in runs],
-        "final": {name: [each for each in found if each is not None] for name, found in finals.items()},
-        "times": times,
-        "seconds": sum(times.values()),
+        PHASES.get(name, name.removeprefix("time_")): fmean(run.total(name) for run in runs)
+        for name in dict.fromkeys([*PHASES, *logged])
     }
-
-
-def _figure(number: float) -> str:
-    return (f"{number:,.0f}" if abs(number) >= 1000 else f"{number:#.3g}".rstrip(".")).replace("-", "−")
 
 
 def _duration(seconds: float) -> str:

@@ -11,7 +11,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from sayso.report.metrics import Finding, Metrics, Monitor, Watcher
 from sayso.report.runs import read_metrics
 
-SHOWN = ("success", "return", "loss", "kl", "eval_success", "eval_return")
+SHOWN = (
+    "success",
+    "return",
+    "accuracy",
+    "margin",
+    "loss",
+    "kl",
+    "eval_success",
+    "eval_return",
+    "eval_accuracy",
+)
 
 
 @contextmanager

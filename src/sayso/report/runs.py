@@ -1,9 +1,9 @@
-"""Run folders as a report reads them, and which of them repeat one experiment."""
+"""Run folders as a report reads them."""
 
 import json
 import math
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -11,46 +11,42 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from sayso.config.loading import is_incidental, read_yaml
+from sayso.config.loading import read_yaml
 from sayso.config.sharing import shareable
 from sayso.errors import UsageError
 from sayso.files import flatten
-from sayso.report.metrics import OUTCOMES, Metrics, watched
-from sayso.report.text import shortened
-
-MAIN_KEYS = ("model.name", "env.id", "algorithm.name")
-LABEL_KEYS = 4  # a label names every setting that differs, up to this many
+from sayso.report.metrics import OUTCOMES, Metrics, Watcher, watched
+from sayso.report.text import as_text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     path: Path
+    name: str  # no other run of the page has it
     settings: dict[str, str]  # those that may be shown, by dotted key, as on the command line
     private: dict[str, str]  # the same keys with their true values, to compare but never to show
     metrics: list[Metrics]  # the `watched` line of each update
+    evaluations: list[dict[str, Any]]
     has_success: bool
     approximate: bool  # some successes and returns come from a log without figures of the policy's own
 
     @property
-    def name(self) -> str:
-        return Path(os.path.abspath(self.path)).name
+    def finished(self) -> bool:
+        planned = self.settings.get("updates", "")
+        return bool(self.metrics) and not (planned.isdecimal() and self.reached("update") < int(planned))
+
+    @property
+    def plays(self) -> bool:
+        """Whether the environment had a part in it. A run on a data set may never open its `env.id`."""
+        return self.settings.get("data.path", "null") == "null" or any(
+            "return" in line or "eval_return" in line for line in (*self.metrics, *self.evaluations)
+        )
 
     def reached(self, name: str) -> float:
-        return self.metrics[-1].get(name, 0.0) if self.metrics else 0.0
+        return self.metrics[-1].get(name, 0) if self.metrics else 0
 
     def total(self, name: str) -> float:
         return math.fsum(line.get(name, 0.0) for line in self.metrics)
-
-    def final(self, name: str) -> float | None:
-        """The mean over the last tenth of the updates that have this metric."""
-        lines = [line for line in self.metrics if name in line]
-        return mean_of(lines[-math.ceil(len(lines) / 10) :], name) if lines else None
-
-
-@dataclass(frozen=True)
-class Experiment:
-    label: str  # the settings in which it differs from the others
-    runs: list[Run]
 
 
 def mean_of(lines: Sequence[Metrics], name: str) -> float:
@@ -59,17 +55,27 @@ def mean_of(lines: Sequence[Metrics], name: str) -> float:
     return fmean([line[name] for line in lines], weights)
 
 
-def read_run(path: Path) -> Run:
-    settings, private = _read_settings(path)
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """The runs, each named by its folder, with as many folders above it as tell them apart."""
+    paths = [os.path.abspath(folder) for folder in folders]
+    names = [os.path.basename(path) for path in paths]
+    if len(set(names)) < len(names):  # The folders above those that differ may name the user.
+        names = [os.path.relpath(path, os.path.commonpath(paths)) for path in paths]
+    return [_read_run(folder, name) for folder, name in zip(folders, names, strict=True)]
+
+
+def _read_run(path: Path, name: str) -> Run:
+    settings, private = shown_and_private(_read_settings(path))
     lines = read_metrics(path)
+    evaluations = _read_evaluations(path, lines[-1]["update"] if lines else 0)
     # Runs of sayso 0.1.0, and those with eval.curve=false, log only the episodes that ended in each update.
     older = list(takewhile(lambda line: "policy_return" not in line, lines))
     approximate = any("return" in line for line in older)
     if approximate:
         _estimate_outcomes(older, path / "episodes.jsonl", settings)
-    has_success = all(line.get("has_success", True) for line in lines[len(older) :] or lines)
+    has_success = Watcher([*(lines[len(older) :] or lines), *evaluations]).has_success
     metrics = [watched(line | {"has_success": has_success}) for line in lines]
-    return Run(path, settings, private, metrics, has_success, approximate)
+    return Run(path, name, settings, private, metrics, evaluations, has_success, approximate)
 
 
 class _Played(NamedTuple):
@@ -129,49 +135,6 @@ def _read_played(log: Path) -> Iterator[_Played]:
             raise UsageError(f"{log} is damaged: line {number} is not an episode") from error
 
 
-def experiments(runs: Sequence[Run]) -> list[Experiment]:
-    """Group the runs that differ only in their seed, or in settings that a resumed run may change."""
-    keys = [key for key in differing(runs) if key != "seed" and not is_incidental(key)]
-    groups = _grouped(runs, keys)
-    named = keys if len(keys) <= LABEL_KEYS else _distinguishing([group[0] for group in groups], keys)
-    labels = [_label(group[0], named, len(keys) - len(named)) for group in groups]
-    # Withheld values all look alike, so such an experiment also gets the name of its first run.
-    return [
-        Experiment(f"{label} ({group[0].name})" if labels.count(label) > 1 else label, group)
-        for label, group in zip(labels, groups, strict=True)
-    ]
-
-
-def differing(runs: Sequence[Run]) -> list[str]:
-    """The keys whose values are not the same in all runs."""
-    counts = Counter(setting for run in runs for setting in run.private.items())
-    return list(dict.fromkeys(key for (key, _), count in counts.items() if count < len(runs)))
-
-
-def _grouped(runs: Sequence[Run], keys: Sequence[str]) -> list[list[Run]]:
-    groups = defaultdict(list)
-    for run in runs:
-        groups[tuple(map(run.private.get, keys))].append(run)
-    return list(groups.values())
-
-
-def _distinguishing(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
-    """Choose the main keys, and as many more as it takes to tell these runs apart."""
-    chosen = [key for key in MAIN_KEYS if key in keys]
-    while len(_grouped(runs, chosen)) < len(runs):
-        chosen.append(max(keys, key=lambda key: len(_grouped(runs, [*chosen, key]))))
-    return chosen
-
-
-def _label(run: Run, keys: Sequence[str], more: int) -> str:
-    if not keys:
-        return run.settings.get("algorithm.name", run.name)
-    parts = [
-        f"{key}={shortened(run.settings[key], 120)}" if key in run.settings else f"no {key}" for key in keys
-    ]
-    return ", ".join(parts) + (f" (and {more} more)" if more else "")
-
-
 def parse_line(line: bytes, path: Path, number: int) -> dict[str, Any] | None:
     """A line of a log, or None for a last line that is still being written."""
     try:
@@ -207,22 +170,30 @@ def read_metrics(folder: Path) -> list[Metrics]:
     return lines
 
 
-def _read_settings(folder: Path) -> tuple[dict[str, str], dict[str, str]]:
-    """A run's settings as they may be shown, and the true values under the same keys."""
+def _read_evaluations(folder: Path, last_update: float) -> list[dict[str, Any]]:
+    path, lines = folder / "evaluations.jsonl", []
+    for number, found in _read_log(path):
+        if not isinstance(found.get("update"), int):
+            raise UsageError(f'{path} is damaged: line {number} has no "update"')
+        lines.append(found)
+    return [line for line in lines if line["update"] <= last_update]
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
     path = folder / "config.yaml"
     if not path.is_file():
         inside = any(folder.glob("*/config.yaml"))
         hint = f" To compare the runs in it, give {folder / '*'}" if inside else ""
         raise UsageError(f"{folder} is not a run folder: there is no {path}.{hint}")
-    tree = read_yaml(path)
-    shown = {key: _as_text(value) for key, value in flatten(shareable(tree)) if value != {}}
+    return read_yaml(path)
+
+
+def shown_and_private(tree: dict[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
+    """Settings as they may be shown, and the true values under the same keys."""
+    shown = {key: as_text(value) for key, value in flatten(shareable(tree)) if value != {}}
     leaves = list(flatten(tree))
     # A dict that is withheld as a whole has one key, under which all its leaves belong.
     private = {
-        key: _as_text([leaf for leaf in leaves if f"{leaf[0]}.".startswith(f"{key}.")]) for key in shown
+        key: as_text([leaf for leaf in leaves if f"{leaf[0]}.".startswith(f"{key}.")]) for key in shown
     }
     return shown, private
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

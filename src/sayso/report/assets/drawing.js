@@ -1,18 +1,12 @@
-// Elements and pictures. A run's text enters the page only as text nodes, never as markup.
-
-function filled(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  for (const child of children.flat()) node.append(child);
-  return node;
-}
-
-const html = (tag, attributes, ...children) => filled(document.createElement(tag), attributes, children);
-const svg = (tag, attributes, ...children) =>
-  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+// Pictures: BabyAI's grid, and the critic's values.
 
 const COLOURS = {
-  r: ["red", "#e5484d"], g: ["green", "#30a46c"], b: ["blue", "#3b76e0"],
-  p: ["purple", "#9a5bd6"], y: ["yellow", "#e9b90f"], e: ["grey", "#858b98"],
+  r: ["red", "#e5484d"],
+  g: ["green", "#30a46c"],
+  b: ["blue", "#3b76e0"],
+  p: ["purple", "#9a5bd6"],
+  y: ["yellow", "#e9b90f"],
+  e: ["grey", "#858b98"],
 };
 
 // Each thing's name, its path in a cell of side 1, and whether the path is filled.
@@ -33,7 +27,13 @@ function readGrid(snapshot) {
   const found = /^grid1 (\S+) (\d+),(\d+),([0-3]) (\S\S)$/.exec(snapshot ?? "");
   if (!found) return null;
   const [x, y, direction] = found.slice(2, 5).map(Number);
-  return { rows: found[1].split("/").map((row) => row.match(/../g) ?? []), x, y, direction, carried: found[5] };
+  return {
+    rows: found[1].split("/").map((row) => row.match(/../g) ?? []),
+    x,
+    y,
+    direction,
+    carried: found[5],
+  };
 }
 
 function thingName(cell) {
@@ -56,7 +56,7 @@ function drawGrid(grids) {
   const transform = `translate(${x + 0.5} ${y + 0.5}) rotate(${90 * direction})`;
   return svg(
     "svg",
-    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "The whole grid, before the action" },
+    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "The whole grid" },
     svg("path", { class: "lines", fill: "none", d: squares(cells) }),
     svg("path", { class: "wall", d: squares(cells.filter(([cell]) => cell === "##")) }),
     svg("polyline", { class: "trail", points: grids.map(({ x, y }) => `${x + 0.5},${y + 0.5}`).join(" ") }),
@@ -69,7 +69,10 @@ function drawGrid(grids) {
 function drawValues(values, present) {
   const low = Math.min(...values);
   const span = Math.max(...values) - low || 1;
-  const points = values.map((value, at) => [(120 * at) / (values.length - 1), 28 - (26 * (value - low)) / span]);
+  const points = values.map((value, at) => [
+    (120 * at) / (values.length - 1),
+    28 - (26 * (value - low)) / span,
+  ]);
   const [cx, cy] = points[present];
   return svg("svg", {}, svg("polyline", { points: points.join(" ") }), svg("circle", { cx, cy, r: 3.5 }));
 }
