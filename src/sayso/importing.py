@@ -4,11 +4,14 @@ import functools
 import importlib
 import os
 import pkgutil
+import re
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -19,14 +22,43 @@ _LIBRARIES = [
     Path(folder).resolve()
     for folder in (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), os.path.dirname(__file__))
 ]
+# Classes and functions that cannot be imported by their names: local ones, and in a worker those of __main__.
+GIVEN: dict[str, Callable[..., Any]] = {}
+
+
+def name_callable(given: Any) -> str:
+    """The `module:callable` under which `find_callable` gives a class or a function back in this process."""
+    name = f"{given.__module__}:{re.sub('[<>]', '', given.__qualname__)}"
+    GIVEN[name] = given
+    with suppress(AttributeError, KeyError):
+        if attrgetter(given.__qualname__)(sys.modules[given.__module__]) is given:
+            del GIVEN[name]  # so that a notebook may define it again
+    return name
+
+
+def only_here(names: Iterable[str]) -> dict[str, Callable[..., Any]]:
+    """Those of these callables that another process could not import."""
+    found = {}
+    for name in names:
+        if name in GIVEN or name.startswith("__main__:"):
+            with suppress(UsageError):  # the job may not need it
+                found[name] = find_callable(name, name)
+    return found
 
 
 def find_callable(name: str, key: str) -> Callable[..., Any]:
     """Import `module:callable`, also from the working directory. `key` is the setting that named it."""
+    if name in GIVEN:
+        return GIVEN[name]
     _search_working_directory()
     try:
         found = pkgutil.resolve_name(name)
     except Exception as error:
+        if name.startswith("__main__:") or ".locals." in name:
+            raise UsageError(
+                f"{key}: {name} is not defined here. Define it in your script or notebook, or give it again, "
+                f"from Python: {{{key!r}: ...}}."
+            ) from error
         raise UsageError(f"{key}: cannot import {name!r}: {type(error).__name__}: {error}") from error
     if not callable(found):
         raise UsageError(f"{key}: {name!r} is not a function or class. Write it as module:callable.")

@@ -3,30 +3,27 @@
 import functools
 import logging
 import os
-import time
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sayso import envs, report
+from sayso import report
 from sayso.commands import on_workers
 from sayso.commands.checks import check_training, has_demonstrations
+from sayso.commands.watchers import Watcher, calling_back, noting_failure, noting_writes, showing
 from sayso.config import loading
 from sayso.config.loading import Override
 from sayso.config.schema import Config
-from sayso.config.sharing import shareable
 from sayso.envs.contract import VALIDATION_SEEDS
 from sayso.envs.factory import find_factory
 from sayso.errors import SaysoError, UsageError
 from sayso.files import flatten
-from sayso.importing import is_user_file
 from sayso.runs import identity
 from sayso.runs.checkpoints import MOMENTS, WEIGHTS, Checkpoint
 from sayso.runs.folder import CONFIG, RunFolder, default_folder, starting_run
 from sayso.runs.identity import Identity
-from sayso.runs.named_files import file_digests, named_files, stamp
+from sayso.runs.named_files import file_digests, named_files
 from sayso.runs.trust import remember_consent, stored_config
 from sayso.training import trained_rows
 from sayso.training.registry import find_algorithm
@@ -37,14 +34,19 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("sayso")
 
-Watcher = Callable[[dict[str, Any]], object]  # called with the metrics of each update
+Recipe = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def train(recipe: str | os.PathLike[str], *overrides: Override | list[str], **settings: Any) -> Path:
+def train(
+    recipe: Recipe, *overrides: Override | list[str], callback: Watcher | None = None, **settings: Any
+) -> Path:
     """Train as `sayso train` does, or go on with the same run, and return the run folder.
 
-    Settings are "key=value" strings, dicts (nested, or with dotted keys) and keyword arguments.
+    Settings are "key=value" strings, dicts (nested, or with dotted keys) and keyword arguments. `callback`
+    gets the metrics of each update. When it returns True, the run is saved and stops.
     """
+    if not (callback is None or callable(callback)):
+        raise UsageError(f"callback must be a function, not a {type(callback).__name__}.")
     config = training_config(recipe, loading.listed(overrides, settings))
     folder = RunFolder(str(config.output))
     checkpoint = folder.resumable(config)
@@ -54,7 +56,7 @@ def train(recipe: str | os.PathLike[str], *overrides: Override | list[str], **se
     files = named_files(config, code.files)
     now = Identity(code.digests, file_digests(files))
     with code.running():
-        with _noting_failure(folder, now) if checkpoint else nullcontext():
+        with noting_failure(folder, now) if checkpoint else nullcontext():
             rows = check_training(config)
         start = starting_run(config) if checkpoint else RunFolder(config.model.name)
         if checkpoint is None and start and start.exists():
@@ -64,19 +66,21 @@ def train(recipe: str | os.PathLike[str], *overrides: Override | list[str], **se
 
         from sayso.distributed.failure import WorkerError
 
-        with _noting_failure(folder, now, WorkerError):  # a worker that is killed or stalls can note nothing
-            on_workers(functools.partial(_train_as_worker, now=now, files=files), config)
+        # A worker that is killed or stalls can note nothing itself.
+        with noting_failure(folder, now, WorkerError), calling_back(callback, config) as stops:
+            on_workers(functools.partial(_train_as_worker, now=now, files=files, stops=stops), config)
     return folder.path
 
 
-def training_config(recipe: str | os.PathLike[str], overrides: Sequence[Override] = ()) -> Config:
+def training_config(recipe: Recipe, overrides: Sequence[Override] = ()) -> Config:
     """The settings of a recipe or a run folder under the overrides, with the output folder named."""
-    path = loading.find_recipe(recipe)
+    path = Path("recipe") if isinstance(recipe, Mapping) else loading.find_recipe(recipe)
     run = RunFolder(path.parent)
-    if path.name == CONFIG and (os.path.isdir(recipe) or run.checkpoints.updates()):
+    if path.name == CONFIG and (os.path.isdir(str(recipe)) or run.checkpoints.updates()):
         config = given = _config_of_folder(run, overrides)
     else:
-        given = loading.apply(loading.read_yaml(path), overrides)
+        base = loading.combine([recipe]) if isinstance(recipe, Mapping) else loading.read_yaml(path)
+        given = loading.apply(base, overrides)
         config = loading.with_env_defaults(given, find_factory(given.env.id))
     # A recipe that starts by cloning also serves another environment, which may have no expert.
     typed = dict(flatten(loading.combine(overrides)))
@@ -101,7 +105,7 @@ def _config_of_folder(run: RunFolder, overrides: Sequence[Override]) -> Config:
     return stored_config(run.path, stored, [here, *overrides], ["env", "algorithm"])
 
 
-def _train_as_worker(config: Config, *, now: Identity, files: dict[str, list[Path]]) -> None:
+def _train_as_worker(config: Config, *, now: Identity, files: dict[str, list[Path]], stops: Watcher) -> None:
     from sayso.distributed.group import join
     from sayso.training.checkpointing import interruptible
 
@@ -112,9 +116,9 @@ def _train_as_worker(config: Config, *, now: Identity, files: dict[str, list[Pat
         claim = _claim(folder, config, now) if group.is_main else (None, now, False)
         checkpoint, accepted, is_legacy = group.broadcast(claim)
         finished = checkpoint is not None and checkpoint.state["update"] == config.updates
-        note_written = _noting_writes(folder, files)
+        note_written = noting_writes(folder, files)
         # Only the trainer can compare a run of version 0.1 with its model and data.
-        with _noting_failure(folder, now):
+        with noting_failure(folder, now):
             trainer = None if finished and not is_legacy else _trainer(config, checkpoint, group, resources)
         if group.is_main:
             identity.announce_changes(folder, accepted)
@@ -122,13 +126,15 @@ def _train_as_worker(config: Config, *, now: Identity, files: dict[str, list[Pat
             resources.callback(note_written)
         if trainer is not None and not finished:
             with ExitStack() as watching:
-                watchers = [watching.enter_context(_noting_failure(folder, now))]
+                watchers = [watching.enter_context(noting_failure(folder, now))]
                 if group.is_main:
-                    watchers += [
-                        note_written,
-                        watching.enter_context(_showing(folder, config, trainer.update)),
-                    ]
+                    show = watching.enter_context(showing(folder, config, trainer.update))
+                    watchers += [note_written, show, stops]
                 trainer.run(lambda metrics: True in [watch(metrics) for watch in watchers])
+            if group.is_main and trainer.update < config.updates:
+                print(
+                    f"{folder.path}: the callback has stopped the run, and update {trainer.update} is saved."
+                )
         elif group.is_main:
             folder.begin(config, checkpoint)
             print(f"{folder.path} has all its {config.updates} updates. Raise `updates` to train on.")
@@ -161,9 +167,7 @@ def _trainer(
     else:
         trainer.resume(identity.waive_accepted(checkpoint, config))
         if trainer.best and checkpoint.validated_on_test_rows:
-            trainer.best = trainer.best | {
-                "episodes": None
-            }  # not comparable, so the next evaluation replaces it
+            trainer.best |= {"episodes": None}  # not comparable, so the next evaluation replaces it
     _note_trained_rows(trainer, is_new=checkpoint is None)
     return trainer
 
@@ -190,26 +194,6 @@ def _note_trained_rows(trainer: "Trainer", *, is_new: bool) -> None:
     trained_rows.write(folder.path, rows)
 
 
-@contextmanager
-def _showing(folder: RunFolder, config: Config, done: int) -> Iterator[Watcher]:
-    """Give the function that shows an update's metrics, in the terminal and in the trackers."""
-    from sayso.report.progress import progress
-    from sayso.report.trackers import open_trackers
-
-    print(f"{folder.path}: {'resuming after' if done else 'starting at'} update {done}", flush=True)
-    shared = shareable(loading.recorded(config))
-    with (
-        open_trackers(config.log.trackers, folder.path, shared, done + 1) as track,
-        progress(done, config.updates, folder.path) as show,
-    ):
-
-        def watch(metrics: dict[str, Any]) -> None:
-            track(metrics)
-            show(metrics)
-
-        yield watch
-
-
 def _claim(folder: RunFolder, config: Config, now: Identity) -> tuple[Checkpoint | None, Identity, bool]:
     """Under the lock: the checkpoint to go on from, the run's identity, and whether it is of version 0.1.
 
@@ -222,45 +206,3 @@ def _claim(folder: RunFolder, config: Config, now: Identity) -> tuple[Checkpoint
         folder.keep_start(RunFolder(config.model.name), config.model.checkpoint)
         return None, now, False
     return checkpoint, identity.continued(folder, config, checkpoint, now), folder.is_legacy
-
-
-@contextmanager
-def _noting_failure(
-    folder: RunFolder, now: Identity, kind: type[BaseException] = BaseException
-) -> Iterator[Watcher]:
-    """Record an error, an exit or a hang, so that the run resumes once the user's code is mended.
-
-    Gives a function to call after each update. Ctrl-C ends a hang if it finds the user's code or an
-    environment at work, and the update has taken three times as long as any before it.
-    """
-    since, slowest = time.monotonic(), 0.0
-
-    def note_update(_: dict[str, Any]) -> None:
-        nonlocal since, slowest
-        slowest, since = max(slowest, time.monotonic() - since), time.monotonic()
-
-    try:
-        yield note_update
-    except kind as error:
-        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-        waits = any(is_user_file(file) or file.startswith(tuple(envs.__path__)) for file in files)
-        if not isinstance(error, KeyboardInterrupt) or (
-            waits and time.monotonic() - since > max(3 * slowest, 1)
-        ):
-            with suppress(SaysoError):
-                identity.note_failure(folder, now)
-        raise
-
-
-def _noting_writes(folder: RunFolder, files: dict[str, list[Path]]) -> Callable[..., None]:
-    """A function that takes the files which have been written since this call out of the run's identity."""
-    stamps = {name: stamp(paths) for name, paths in files.items()}
-
-    def note(*_: object) -> None:
-        if written := [name for name in stamps if stamp(files[name]) != stamps[name]]:
-            with suppress(SaysoError):
-                identity.note_written(folder, written)
-            for name in written:
-                del stamps[name]
-
-    return note

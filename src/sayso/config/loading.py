@@ -21,6 +21,7 @@ from sayso.envs.factory import Factory, built_in_factory, find_factory
 from sayso.envs.tables import split_name
 from sayso.errors import UsageError
 from sayso.files import flatten
+from sayso.importing import name_callable
 
 Tree = dict[str, Any]
 Override = str | Mapping[str, Any]
@@ -97,6 +98,13 @@ def combine(overrides: Sequence[Override]) -> Tree:
     changes: Tree = {}
     for override in overrides:
         changes = _merge(changes, _parse(override))
+    for section, key in CALLED.items():
+        if isinstance(given := changes.get(section), dict) and callable(value := given.get(key)):
+            if not hasattr(value, "__qualname__"):
+                raise UsageError(
+                    f"{section}.{key} takes a class or a function, and {section}.kwargs its arguments."
+                )
+            changes[section] = given | {key: name_callable(value)}
     return changes
 
 

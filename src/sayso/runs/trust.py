@@ -71,16 +71,22 @@ def stored_config(folder: Path, stored: Tree, overrides: Sequence[Override], run
 
 def remember_consent(config: Config) -> None:
     """Note the code and the environment variables that the user trains with. A folder may then name them."""
-    tree, notes = loading.recorded(config), []
-    for section, name_key in CALLED.items():
-        names = callables_named(config, f"{section}.kwargs", tree[section]["kwargs"])
-        notes += [_code_consent(name) for name in (tree[section][name_key], *names) if ":" in name]
-        if _reads_secret("", tree[section]):
-            notes.append(_secrets_consent(tree, section))
+    tree = loading.recorded(config)
+    notes = [_code_consent(name) for name in names_in(config)]
+    notes += [_secrets_consent(tree, section) for section in CALLED if _reads_secret("", tree[section])]
     with suppress(OSError):  # the user will then be asked for the setting
         for note in notes:
             note.parent.mkdir(parents=True, exist_ok=True)
             note.touch()
+
+
+def names_in(config: Config) -> list[str]:
+    """All the code that the settings name."""
+    tree, names = loading.recorded(config), []
+    for section, name_key in CALLED.items():
+        names += [name for name in [tree[section][name_key]] if ":" in name]
+        names += callables_named(config, f"{section}.kwargs", tree[section]["kwargs"])
+    return names
 
 
 def callables_named(config: Config, key: str, value: Any) -> list[str]:

@@ -1,0 +1,134 @@
+"""What watches a run as it trains: the terminal, the trackers, the user's callback and the run's identity."""
+
+import functools
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Client, Listener
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sayso import envs
+from sayso.commands import starts_workers
+from sayso.config import loading
+from sayso.config.schema import Config
+from sayso.config.sharing import shareable
+from sayso.errors import SaysoError
+from sayso.importing import is_user_file
+from sayso.runs import identity
+from sayso.runs.folder import RunFolder
+from sayso.runs.named_files import stamp
+
+Metrics = dict[str, Any]
+Watcher = Callable[[Metrics], object]  # called after each update. True stops the run
+
+
+@contextmanager
+def showing(folder: RunFolder, config: Config, done: int) -> Iterator[Watcher]:
+    """Give the function that shows an update's metrics, in the terminal and in the trackers."""
+    from sayso.report.progress import progress
+    from sayso.report.trackers import open_trackers
+
+    print(f"{folder.path}: {'resuming after' if done else 'starting at'} update {done}", flush=True)
+    shared = shareable(loading.recorded(config))
+    with (
+        open_trackers(config.log.trackers, folder.path, shared, done + 1) as track,
+        progress(done, config.updates, folder.path) as show,
+    ):
+
+        def watch(metrics: Metrics) -> None:
+            track(metrics)
+            show(metrics)
+
+        yield watch
+
+
+@contextmanager
+def calling_back(callback: Watcher | None, config: Config) -> Iterator[Watcher]:
+    """Give a function that calls `callback` in this process, even when a worker calls it.
+
+    A copy in the worker would append to its own lists, and draw in no notebook.
+    """
+    if callback is None or not starts_workers(config):
+        yield functools.partial(_stops, callback)
+        return
+    key, ended, errors = os.urandom(32), threading.Event(), []
+
+    def serve() -> None:
+        while not ended.is_set():
+            with suppress(EOFError, OSError), listener.accept() as worker:  # which may be killed
+                metrics = worker.recv()
+                try:
+                    stops = _stops(callback, metrics)
+                except BaseException as error:
+                    stops = True
+                    errors.append(error)
+                worker.send(stops)
+
+    with Listener(authkey=key) as listener:
+        threading.Thread(target=serve, name="sayso-callback", daemon=True).start()
+        try:
+            yield functools.partial(_ask, listener.address, key)
+        finally:
+            ended.set()
+            Client(listener.address).close()  # wakes the thread
+    if errors:
+        raise errors[0]
+
+
+def _stops(callback: Watcher | None, metrics: Metrics) -> bool:
+    """Only a true boolean stops a run. A callback may return something else by chance, as `write` does."""
+    answer = callback(dict(metrics)) if callback is not None else None
+    return answer is True or answer is np.True_
+
+
+def _ask(address: Any, key: bytes, metrics: Metrics) -> bool:
+    with Client(address, authkey=key) as connection:
+        connection.send(metrics)
+        return connection.recv()
+
+
+@contextmanager
+def noting_failure(
+    folder: RunFolder, now: identity.Identity, kind: type[BaseException] = BaseException
+) -> Iterator[Watcher]:
+    """Record an error, an exit or a hang, so that the run resumes once the user's code is mended.
+
+    Ctrl-C ends a hang if it finds the user's code or an environment at work, and the update has taken a
+    second, and three times as long as any before it.
+    """
+    since, slowest = time.monotonic(), 0.0
+
+    def note_update(_: Metrics) -> None:
+        nonlocal since, slowest
+        slowest, since = max(slowest, time.monotonic() - since), time.monotonic()
+
+    try:
+        yield note_update
+    except kind as error:
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        waits = any(is_user_file(file) or file.startswith(tuple(envs.__path__)) for file in files)
+        hangs = waits and time.monotonic() - since > max(3 * slowest, 1)
+        if hangs or not isinstance(error, KeyboardInterrupt):
+            with suppress(SaysoError):
+                identity.note_failure(folder, now)
+        raise
+
+
+def noting_writes(folder: RunFolder, files: dict[str, list[Path]]) -> Callable[..., None]:
+    """A function that takes the files which have been written since this call out of the run's identity."""
+    stamps = {name: stamp(paths) for name, paths in files.items()}
+
+    def note(*_: object) -> None:
+        if written := [name for name in stamps if stamp(files[name]) != stamps[name]]:
+            with suppress(SaysoError):
+                identity.note_written(folder, written)
+            for name in written:
+                del stamps[name]
+
+    return note
