@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -151,6 +152,13 @@ def test_a_key_that_an_older_run_lacks_has_its_default(tmp_path):
         tmp_path, {}, {"seed": 1, "policy": {"temperature": 1.0}}, {"policy": {"temperature": 0.5}}
     )
     assert found == {"policy.temperature=1.0": ["0", "1"], "policy.temperature=0.5": ["2"]}
+
+
+def test_a_seed_that_was_trained_again_on_other_code_is_another_experiment(run):
+    runs = [run(name, 1, [0.5], seed=seed) for name, seed in [("old", 0), ("new", 0), ("newer", 1)]]
+    for folder in runs:
+        (folder / "identity.json").write_text(json.dumps({"format": 1, "code": {"reward": folder.name[:3]}}))
+    assert ranking(*runs)[1] == [("ppo (old)", [0.5]), ("ppo (new)", [0.5, 0.5])]
 
 
 def test_labels_name_a_missing_setting(tmp_path):

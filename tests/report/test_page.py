@@ -15,6 +15,7 @@ from sayso import UsageError
 from sayso.report import write_report
 from sayso.report.results import troubles
 from sayso.report.runs import Run
+from sayso.runs.identity import Identity
 
 OLD = "<title>old · sayso</title>"
 
@@ -62,7 +63,9 @@ def test_metrics_that_move_are_charted_and_gaps_are_passed_over(tmp_path):
     page = write_report([write_run(tmp_path / "run", metrics)])
     assert charted(page) == ["return", "mine"]
     assert curves(page)["return"] == [("run", [(2, 0.5)]), ("validation", [(2, 0.4)])]
-    assert words(page, "summary").startswith("On held-out problems, return is 0.400.")
+    assert words(page, "summary").startswith(
+        "On the problems of evaluation during training, return is 0.400."
+    )
 
 
 def test_rounding_noise_is_no_trend_but_a_small_number_is(tmp_path):
@@ -150,7 +153,7 @@ def test_a_noisy_return_is_no_collapse(tmp_path):
             {"update": update, "episodes": 4, "return": fmean(batch), "return_std": pstdev(batch)}
             for update, batch in enumerate(batches, 1)
         ]
-        assert not troubles(Run(tmp_path, str(number), {}, {}, metrics, [], True, False))
+        assert not troubles(Run(tmp_path, str(number), {}, {}, metrics, [], Identity(), True, False))
 
 
 def test_a_run_on_pairs_leads_with_its_accuracy(tmp_path):

@@ -45,6 +45,10 @@ CAPTIONS = {
     "env/": "The mean of what the environment reports under this name.",
     "env/tool_calls": "The mean number of tool calls in an episode.",
     "env/tool_errors": "The mean number of calls in an episode that were broken, unknown or failed.",
+    "q_loss": "The Q heads' error against their targets.",
+    "v_loss": "The value head's expectile error against the Q values.",
+    "cql_loss": "The conservative term, which holds down tokens that the data lacks.",
+    "awac_loss": "Imitation of the data's tokens, weighted by their advantage.",
     "q_value": "The mean Q value of the actions that were replayed.",
 }
 # The least that the axis of these metrics spans. They are differences of numbers near 1, and so carry the

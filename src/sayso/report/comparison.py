@@ -165,7 +165,7 @@ def _in_training(runs: Sequence[Run], steps: float) -> dict[Run, Result]:
 def _experiments(runs: Sequence[Run]) -> list[Experiment]:
     """Group the runs that differ only in their seed, or in settings that a resumed run may change."""
     keys = [key for key in differing(runs) if key != "seed" and not is_incidental(key)]
-    groups = _grouped(runs, keys)
+    groups = [version for group in _grouped(runs, keys) for version in _versions(group)]
     named = keys if len(keys) <= LABEL_KEYS else _distinguishing([group[0] for group in groups], keys)
     labels = [_label(group[0], named, len(keys) - len(named)) for group in groups]
     experiments = []
@@ -173,7 +173,7 @@ def _experiments(runs: Sequence[Run]) -> list[Experiment]:
         # One seed gives one result, however often it is run.
         seeds = [max(same, key=lambda run: run.reached("update")) for same in _grouped(group, ["seed"])]
         repeats = {run: f"repeats seed {setting(run, 'seed')}" for run in group if run not in seeds}
-        # Withheld values all look alike, so such an experiment also gets the name of its first run.
+        # Withheld values and versions of code look alike, so such an experiment gets its first run's name.
         experiments.append(
             Experiment(f"{label} ({group[0].name})" if labels.count(label) > 1 else label, seeds, repeats)
         )
@@ -203,11 +203,26 @@ def _grouped(runs: Sequence[Run], keys: Sequence[str]) -> list[list[Run]]:
     return list(groups.values())
 
 
+def _versions(runs: list[Run]) -> list[list[Run]]:
+    """Split runs of equal settings by their code and data, if one seed was trained on several versions."""
+    versions = defaultdict(list)
+    for run in runs:
+        versions[str((run.identity.code, run.identity.inputs))].append(run)
+    retrained = sum(len(_grouped(each, ["seed"])) for each in versions.values()) > len(
+        _grouped(runs, ["seed"])
+    )
+    return list(versions.values()) if retrained else [runs]
+
+
 def _distinguishing(runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
-    """Choose the main keys, and as many more as it takes to tell these runs apart."""
-    chosen = [key for key in MAIN_KEYS if key in keys][:LABEL_KEYS]
-    while len(_grouped(runs, chosen)) < len(runs):
-        chosen.append(max(keys, key=lambda key: len(_grouped(runs, [*chosen, key]))))
+    """Choose the main keys, and as many more as help a reader to tell these runs apart."""
+
+    def labels(chosen: Sequence[str]) -> int:
+        return len({_label(run, chosen, 0) for run in runs}) if chosen else 1
+
+    chosen = [key for key in MAIN_KEYS if key in keys and labels([key]) > 1][:LABEL_KEYS]
+    while labels(chosen) < labels(keys):
+        chosen.append(max((key for key in keys if key not in chosen), key=lambda key: labels([*chosen, key])))
     return chosen
 
 

@@ -12,8 +12,6 @@ from sayso.report.metrics import Finding, Metrics, findings
 from sayso.report.runs import Run, mean_of
 from sayso.report.sample import Sample
 from sayso.report.text import counted, figure
-from sayso.runs.folder import RunFolder
-from sayso.runs.identity import Identity
 
 # The problems of `sayso eval`, those of evaluation during training, and training's own.
 Split = Literal["test", "validation", "training"]
@@ -115,8 +113,8 @@ def problems_of(result: Result) -> str:
         )
     if not result.held_out:
         return "training rows (none are held out)"
-    if not result.episodes:
-        return "held-out problems"
+    if not result.episodes:  # version 0.1 did not say whether they were held out
+        return "the problems of evaluation during training"
     text = counted(result.episodes, "held-out pair" if "accuracy" in result.scores else "held-out episode")
     return (
         f"{text} of {counted(result.problems, 'problem')}" if 0 < result.problems < result.episodes else text
@@ -162,7 +160,7 @@ def meaning(run: Run, scores: Sequence[str], sample: Sample) -> str:
 
 def troubles(run: Run) -> list[Finding]:
     """All that went wrong in a run, by the update in which it began."""
-    identity, done = Identity.read(RunFolder(run.path)), int(run.reached("update"))
+    identity, done = run.identity, int(run.reached("update"))
     found = findings(run.metrics) + _decline(run.metrics)
     for update in (change["update"] for change in identity.changes if change["changed"]):
         sentence = f"After update {update}, the run's code, data or settings changed: see its identity.json."

@@ -17,6 +17,8 @@ from sayso.errors import UsageError
 from sayso.files import flatten
 from sayso.report.metrics import OUTCOMES, Metrics, Watcher, watched
 from sayso.report.text import as_text
+from sayso.runs.folder import RunFolder
+from sayso.runs.identity import Identity
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,7 @@ class Run:
     private: dict[str, str]  # the same keys with their true values, to compare but never to show
     metrics: list[Metrics]  # the `watched` line of each update
     evaluations: list[dict[str, Any]]
+    identity: Identity
     has_success: bool
     approximate: bool  # some successes and returns come from a log without figures of the policy's own
 
@@ -75,7 +78,17 @@ def _read_run(path: Path, name: str) -> Run:
         _estimate_outcomes(older, path / "episodes.jsonl", settings)
     has_success = Watcher([*(lines[len(older) :] or lines), *evaluations]).has_success
     metrics = [watched(line | {"has_success": has_success}) for line in lines]
-    return Run(path, name, settings, private, metrics, evaluations, has_success, approximate)
+    return Run(
+        path,
+        name,
+        settings,
+        private,
+        metrics,
+        evaluations,
+        Identity.read(RunFolder(path)),
+        has_success,
+        approximate,
+    )
 
 
 class _Played(NamedTuple):

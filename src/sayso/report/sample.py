@@ -154,8 +154,9 @@ class _Page:
         steps = episode.pop("steps", None)
         if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
             raise UsageError(f'{self.path} is damaged: line {entry.line} has no list of "steps"')
-        if isinstance(episode.get("columns"), dict):
-            episode["columns"] = {name: as_text(value) for name, value in episode["columns"].items()}
+        episode["columns"] = {name: as_text(value) for name, value in episode.get("columns", {}).items()}
+        if tools := episode.pop("tools", None):
+            episode["columns"]["tools"] = ", ".join(tool.get("function", tool)["name"] for tool in tools)
         episode = _part(episode, "final_snapshot") | {"length": len(steps), "steps": []}
         room = self.room // FEWEST_EPISODES - _size(episode)
         for step in steps:

@@ -240,8 +240,10 @@ function groupView(members, present, open) {
 function afterPrompt(episode) {
   if (!isConversation(episode)) return actionsOf(episode);
   const answer = (said) =>
-    html("div", { class: said.role === "tool" ? "text call" : "text" }, contentOf(said));
-  return episode.steps.map((step, at) => [at > 0 && messagesOf(step).map(answer), written(step)]);
+    html("div", { class: said.role === "tool" ? "text result" : "text" }, contentOf(said));
+  const brief = (step) =>
+    step.message?.tool_calls?.length ? [contentOf(step.message), calls(step.message)] : written(step);
+  return episode.steps.map((step, at) => [at > 0 && messagesOf(step).map(answer), brief(step)]);
 }
 
 // The question and the answer, for the list.

@@ -169,10 +169,7 @@ function openEpisode(wanted) {
     " · ",
     html("a", { href: address({ run: run.name, episode: episode.number }) }, "link"),
   );
-  const tools = episode.tools?.length
-    ? [["tools", episode.tools.map((tool) => (tool.function ?? tool).name).join(", ")]]
-    : [];
-  const columns = [...Object.entries(episode.columns ?? {}), ...tools];
+  const columns = Object.entries(episode.columns);
   put(
     "columns",
     columns.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))),
