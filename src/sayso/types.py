@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from sayso.chat.messages import Message
 from sayso.envs.contract import View
 
 Ids = tuple[int, ...]
@@ -32,8 +33,15 @@ class Decision:
     reference: tuple[float, ...] = ()  # the reference's `distribution`, or its `logprobs` of a reply
     finished: bool = True  # False for a reply that a length limit cut
     memory: tuple[tuple[float, ...], ...] = ()  # a recurrent policy's, before this step and after it
+    message: Message | None = None  # a reply as the assistant's message, where that is more than its action
+    broken_calls: tuple[str, ...] = ()  # what is wrong with each tool call that could not be read
+    since: int = 0  # the first step that a chat's context shows
     version: int | None = None  # with `rollout.lag`, how many updates the acting weights had
     sampler_logprobs: tuple[float, ...] = ()  # those of `rollout.server`, where it drew the tokens
+
+    @property
+    def as_message(self) -> Message:
+        return self.message or {"role": "assistant", "content": str(self.action)}
 
     @property
     def tokens(self) -> Ids:
@@ -63,6 +71,7 @@ class Step:
     token_rewards: tuple[float, ...] = ()
     snapshot: Any = None  # the environment's picture of itself, before the action
     metrics: Mapping[str, float] = field(default_factory=dict)  # to log, as "reward/NAME" and "env/NAME"
+    pieces: tuple[str, ...] = ()  # the text of each token of a written action, to log
 
     @property
     def move_rewards(self) -> list[float]:
@@ -93,6 +102,7 @@ class Episode:
     success: bool | None = None  # the environment's own verdict
     final_value: float = 0.0  # of the state after the last step, where that is no true end
     final_view: View | None = None
+    final_snapshot: Any = None
 
     @property
     def total_reward(self) -> float:

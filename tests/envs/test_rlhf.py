@@ -115,8 +115,8 @@ def test_the_reward_is_called_once_with_the_columns_that_it_takes():
         calls.append([reply.tokens for reply in replies])
         return np.array(answer) * scale
 
-    def every(**columns):
-        calls.append(columns)
+    def every(replies, **columns):
+        calls.append(columns | {"replies": replies})
         return [True, 0]
 
     assert [(each.reward, each.terminated, each.success) for each in reward_rows(some)] == [
@@ -147,7 +147,7 @@ def test_rewards_per_token_and_with_success():
         (lambda: [1.0, [0.0, np.inf]], "row 2 ('two'), at token 1, must be a finite number"),
         (lambda: [1.0, [0.0]], "row 2 ('two') has 1 numbers for a reply of 2 tokens"),
         (lambda: [{"score": 1}, 1.0], "row 1 ('one') has no key 'reward'"),
-        (lambda completions: [], "needs 'completions', which is not a column"),
+        (lambda solution: [], "needs 'solution', which is not a column"),
         (3, "reward must be a function"),
     ],
 )

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import runs
 import tiny
+from transformers import GPT2ForSequenceClassification
 
 import sayso
 from sayso.envs.reward_model import Classifier
@@ -245,8 +246,10 @@ def test_a_fault_in_the_users_algorithm_is_named(message, gpt2_folder, tmp_path,
 @pytest.mark.parametrize(("model", "gap"), [("gpt2_folder", ""), ("t5_folder", " "), ("chat_model", " ")])
 def test_a_classifier_reads_a_reply_apart_from_its_prompt(model, gap, request, tmp_path, monkeypatch):
     judged = []
-    monkeypatch.setattr(Classifier, "_score", lambda _, texts: judged.extend(texts) or [0.0] * len(texts))
-    kwargs = {"prompts": ["It was"], "eval_share": 0, "reward": Classifier("any")}
+    monkeypatch.setattr(Classifier, "_score", lambda _, rows: judged.extend(rows) or [0.0] * len(rows))
+    tok = tiny.tokenizer()
+    judge = tiny.save(tmp_path / "judge", GPT2ForSequenceClassification(tiny.gpt2(tok).config), tok)
+    kwargs = {"prompts": ["It was"], "eval_share": 0, "reward": judge}
     settings = {"env.id": "sayso/Prompts-v0", "env.kwargs": kwargs, "updates": 1}
-    played = runs.episodes(runs.train(tmp_path, request.getfixturevalue(model), settings))
-    assert judged == [f"It was{gap}{episode['steps'][0]['action']}" for episode in played]
+    played = runs.episodes(runs.train(tmp_path / "run", request.getfixturevalue(model), settings))
+    assert list(map(tok.decode, judged)) == [f"It was{gap}{each['steps'][0]['action']}" for each in played]

@@ -5,7 +5,7 @@ import os
 from sayso.config.objects import env_arguments
 from sayso.config.schema import LANGUAGE_KINDS, Config, template_of
 from sayso.envs.batch import EnvBatch
-from sayso.envs.contract import View
+from sayso.envs.contract import Problem, View
 from sayso.envs.prompts import get_prompt
 from sayso.errors import UsageError
 from sayso.report.trackers import check_trackers
@@ -72,4 +72,9 @@ def _check_playing(config: Config, envs: EnvBatch, *, expert: bool) -> View:
         check_source(config.model.name, trust_remote_code=config.model.trust_remote_code)
     if config.model.adapter and not os.path.isdir(config.model.adapter):
         raise UsageError(f"model.adapter: there is no folder {config.model.adapter}")
+
+    from sayso.rollouts.checks import check_conversations
+
+    problems = envs.problems() or [Problem(config.env.id, view.prompt, False)]
+    check_conversations(config, problems=problems, tools=view.tools)
     return view

@@ -95,7 +95,8 @@ def measure_policy(
 
 def _is_trained_on(view: View, trained: Collection[str]) -> bool:
     """Whether a row that the environment holds out now was trained on under earlier settings."""
-    return view.info.get("held_out") is True and trained_rows.row_digest(view.observation) in trained
+    forms = map(trained_rows.row_digest, (view.prompt, view.observation))  # with and without a system message
+    return view.info.get("held_out") is True and any(form in trained for form in forms)
 
 
 def _trained_rows(source: ModelSource) -> set[str]:

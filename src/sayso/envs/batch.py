@@ -17,6 +17,7 @@ from sayso.envs.contract import (
     Reply,
     View,
     mend,
+    read_prompt,
     read_reset,
     read_step,
     show,
@@ -163,7 +164,8 @@ class LocalEnvs:
     def problems(self, index: int) -> list[Problem]:
         rows = self._optional("problems", index) or ()
         try:
-            return [Problem(name, mend(text), bool(held)) for name, text, held in rows if held in (0, 1)]
+            known = [(name, text, held) for name, text, held in rows if held in (0, 1)]
+            return [Problem(name, read_prompt(text, name), bool(held)) for name, text, held in known]
         except (TypeError, ValueError):  # The environment has another use for a method of this name.
             return []
 
@@ -262,11 +264,11 @@ def _play(envs: LocalEnvs, seed: int, steps: int = 20) -> list[tuple[Any, ...]]:
     """What random play sees and earns in an episode's first steps."""
     choose, reply = random.Random(seed).choice, Reply("hello", tokens=[0], pieces=["hello"])
     view = envs.reset(0, seed)
-    seen: list[tuple[Any, ...]] = [(view.observation, view.actions or (), view.goal)]
+    seen: list[tuple[Any, ...]] = [(view.prompt, view.actions or (), view.goal)]
     for _ in range(steps):
         outcome = envs.step({0: choose(view.actions) if view.actions else reply})[0]
         view = outcome.view
-        seen.append((view.observation, view.actions or (), view.goal, outcome.reward))
+        seen.append((view.prompt, view.actions or (), view.goal, outcome.reward))
         if outcome.terminated or outcome.truncated:
             break
     return seen

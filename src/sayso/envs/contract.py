@@ -1,5 +1,6 @@
 """The contract of a text environment, and the validation of what its `reset` and `step` return."""
 
+import json
 import math
 import numbers
 import re
@@ -12,7 +13,17 @@ from typing import Any, NamedTuple, Self
 import gymnasium as gym
 from gymnasium.spaces import Space
 
-from sayso.errors import UsageError
+from sayso.chat.calls import Parsed, parse_tagged_calls
+from sayso.chat.messages import (
+    Message,
+    Schema,
+    TextOrMessages,
+    read_messages,
+    read_tools,
+    text_of,
+    without_system,
+)
+from sayso.errors import UsageError, blame
 
 # Training resets use seeds below this one, and evaluation uses the rest.
 EVALUATION_SEEDS = 2**30
@@ -22,7 +33,7 @@ VALIDATION_SEEDS = EVALUATION_SEEDS + 2**29
 # Half of a character, as `errors="surrogateescape"` or a cut emoji leaves it. Tokenizers refuse it.
 SURROGATE = re.compile("[\ud800-\udfff]")
 
-Transition = tuple[str, float, bool, bool, dict[str, Any]]
+Transition = tuple[TextOrMessages, float, bool, bool, dict[str, Any]]
 
 _CONTRACT_KEYS = ("actions", "goal", "success", "token_rewards")
 
@@ -31,11 +42,25 @@ _CONTRACT_KEYS = ("actions", "goal", "success", "token_rewards")
 class View:
     """What the agent sees before it acts."""
 
-    observation: str
+    observation: str  # of messages, the text of all but the system's
     actions: tuple[str, ...] | None = None  # None where the agent writes
     goal: str | None = None  # the latest that the episode gave
     info: Mapping[str, Any] = field(default_factory=dict)  # the rest of the environment's info
     new_goal: bool = False  # the goal has changed since the step before
+    messages: tuple[Message, ...] | None = None  # those that are new; None where the observation is a string
+    tools: tuple[Schema, ...] = ()  # the latest that the episode offered
+
+    @property
+    def prompt(self) -> TextOrMessages:
+        """The observation in the form in which it was given."""
+        return self.observation if self.messages is None else self.messages
+
+
+def view_of(prompt: TextOrMessages, tools: Sequence[Schema] = (), **fields: Any) -> View:
+    """The view of a text or of messages."""
+    if isinstance(prompt, str):
+        return View(prompt, tools=tuple(tools), **fields)
+    return View(text_of(without_system(prompt)), messages=tuple(prompt), tools=tuple(tools), **fields)
 
 
 @dataclass(frozen=True)
@@ -56,8 +81,19 @@ class Problem(NamedTuple):
     """One row of an environment's `problems()`."""
 
     name: str  # for messages, such as "prompts, row 7"
-    text: str
+    text: TextOrMessages
     held_out: bool  # training never plays it
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in a run a reply was written."""
+
+    update: int = 0  # the updates before it
+    updates: int = 0  # all that the run is to have
+    journal: str | None = None  # the file that keeps the results of tools until the next checkpoint
+    seed: int = 0  # of the policy's draw, which no other reply of the update shares
+    date: str | None = None  # that chat templates print in this run
 
 
 class Reply(str):
@@ -67,6 +103,9 @@ class Reply(str):
     pieces: tuple[str, ...]  # each token's text
     finished: bool  # False if the limit on tokens cut it
     adjoins: bool  # True if it continues the prompt's own text, and so begins with any space between them
+    message: Message  # as the assistant's, with any `tool_calls`
+    broken_calls: tuple[str, ...]  # what is wrong with each call that could not be read
+    origin: Origin
 
     def __new__(
         cls,
@@ -75,18 +114,23 @@ class Reply(str):
         pieces: Sequence[str] = (),
         finished: bool = True,
         adjoins: bool = True,
+        parsed: Parsed | None = None,
+        origin: Origin | None = None,
     ) -> Self:
         reply = super().__new__(cls, text)
         reply.tokens, reply.pieces = tuple(tokens), tuple(pieces)
         reply.finished, reply.adjoins = finished, adjoins
+        parsed = parsed or parse_tagged_calls(str(text))
+        reply.message, reply.broken_calls = parsed.message, parsed.broken_calls
+        reply.origin = origin or Origin()
         return reply
 
 
 class AnyText(Space[str]):
-    """The space of all strings. Gymnasium's Text space needs an alphabet and a longest length."""
+    """The space of all strings and lists of messages. Gymnasium's Text needs an alphabet and a length."""
 
     def contains(self, x: Any) -> bool:
-        return isinstance(x, str)
+        return isinstance(x, str) or (isinstance(x, list) and all(isinstance(each, Mapping) for each in x))
 
     def sample(self, mask: Any = None, probability: Any = None) -> str:
         return ""
@@ -95,16 +139,16 @@ class AnyText(Space[str]):
         return isinstance(other, AnyText)
 
 
-class TextEnv(gym.Env[str, str]):
-    """A Gymnasium environment whose observations and actions are strings."""
+class TextEnv(gym.Env[Any, str]):
+    """A Gymnasium environment whose observations are strings or messages, and whose actions are strings."""
 
     observation_space = AnyText()
     action_space = AnyText()
 
 
-def problem_key(text: str) -> str:
-    """What two texts share when they differ only in spaces or letter case."""
-    return " ".join(text.split()).casefold()
+def problem_key(prompt: TextOrMessages) -> str:
+    """What two prompts share when they differ only in spaces, letter case or being messages."""
+    return " ".join(text_of(prompt).split()).casefold()
 
 
 def mend(text: str) -> str:
@@ -188,8 +232,9 @@ def _read_figures(figures: Any) -> dict[str, float]:
 
 
 def _read_view(observation: Any, info: Any, before: View | None, live: bool) -> View:
-    if not isinstance(observation, str):
-        raise UsageError(f"the observation must be a string, not {show(observation)}.")
+    prompt = read_prompt(observation, "the observation")
+    if not (prompt or before or isinstance(prompt, str)):
+        raise UsageError("the first observation is a list without any message.")
     if not isinstance(info, Mapping):
         raise UsageError(f"info must be a dict, not {show(info)}.")
     goal = info.get("goal")
@@ -204,7 +249,26 @@ def _read_view(observation: Any, info: Any, before: View | None, live: bool) -> 
         if key not in _CONTRACT_KEYS
     }
     new_goal = before is not None and goal != before.goal
-    return View(mend(str(observation)), _read_actions(info.get("actions"), live), goal, rest, new_goal)
+    actions, tools = _read_actions(info.get("actions"), live), _read_tools(info.get("tools"), before)
+    return view_of(prompt, tools, actions=actions, goal=goal, info=rest, new_goal=new_goal)
+
+
+def read_prompt(value: Any, name: str) -> TextOrMessages:
+    """A text, or a list of messages, without lone surrogates."""
+    if isinstance(value, str):
+        return mend(str(value))
+    if not (isinstance(value, list | tuple) and all(isinstance(each, Mapping) for each in value)):
+        raise UsageError(f"{name} must be a string, not {show(value)}. It may also be a list of messages.")
+    with blame(name):
+        return json.loads(mend(json.dumps(read_messages(value), ensure_ascii=False)))
+
+
+def _read_tools(tools: Any, before: View | None) -> Sequence[Schema]:
+    # A game may have another use for the key, such as the names of what the player carries.
+    if not isinstance(tools, list | tuple) or any(isinstance(tool, str | int) for tool in tools):
+        return before.tools if before else ()
+    with blame('info["tools"]'):
+        return read_tools(tools)
 
 
 def _read_actions(actions: Any, live: bool) -> tuple[str, ...] | None:

@@ -1,11 +1,18 @@
 """A Hugging Face classifier as the reward of RLHF."""
 
+import datetime
 import functools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sayso.chat.judging import judged_ids
+from sayso.chat.messages import Schema, TextOrMessages
+from sayso.chat.template import ChatTemplate
+from sayso.chat.tokens import Ids
+from sayso.envs.contract import Origin
 from sayso.errors import UsageError
 
 BATCH_SIZE = 32
@@ -13,10 +20,14 @@ BATCH_SIZE = 32
 
 @dataclass(frozen=True)
 class Classifier:
-    """A reward function that scores each prompt with its reply. The model loads on first use."""
+    """A reward function that scores each prompt with its reply, in its own chat template if it has one.
+
+    The model loads on first use.
+    """
 
     classifier: str
     label: str | None = None  # the last one by default
+    tools: Sequence[Schema] = ()
 
     @functools.cached_property
     def _saved_at(self) -> int:
@@ -27,19 +38,37 @@ class Classifier:
         """The index of the label to reward. This reads the configuration alone, so it is quick."""
         return _label_index(self.classifier, self._saved_at, self.label)
 
-    def __call__(self, prompts: list[str], replies: list[str]) -> list[Any]:
-        pairs = zip(prompts, replies, strict=True)
-        texts = [prompt + ("" if getattr(reply, "adjoins", True) else " ") + reply for prompt, reply in pairs]
-        starts = range(0, len(texts), BATCH_SIZE)
-        return [verdict for start in starts for verdict in self._score(texts[start : start + BATCH_SIZE])]
-
-    def _score(self, texts: list[str]) -> list[Any]:
-        import torch
-
+    def __call__(
+        self,
+        prompts: list[TextOrMessages],
+        replies: list[str],
+        completions: list[TextOrMessages] | None = None,
+    ) -> list[Any]:
         model, tokenizer = _load(self.classifier, self._saved_at)
+        date = getattr(replies[0], "origin", Origin()).date or datetime.date.today().isoformat()
+        template = _template(tokenizer, date) if tokenizer.chat_template else None
+        # Without a template there is no form for tool calls, and the last reply is what is judged.
+        judged = zip(prompts, completions if template and completions else replies, strict=True)
+        rows = [
+            judged_ids(tokenizer, template, *each, self.tools, _window(model, tokenizer)) for each in judged
+        ]
+        # A decoder scores its last token that is no padding, so it must not be told a new id for padding.
+        size = 1 if model.config.get_text_config().pad_token_id is None else BATCH_SIZE
+        return [
+            each for start in range(0, len(rows), size) for each in self._score(rows[start : start + size])
+        ]
+
+    def _score(self, rows: list[Ids]) -> list[Any]:
+        import torch
+        from torch.nn.utils.rnn import pad_sequence
+
+        model, _ = _load(self.classifier, self._saved_at)
+        ids = [torch.tensor(row, device=model.device) for row in rows]
+        padding = model.config.get_text_config().pad_token_id or 0
         with torch.no_grad():
             logits = model(
-                **tokenizer(texts, padding=True, truncation=True, return_tensors="pt").to(model.device)
+                input_ids=pad_sequence(ids, batch_first=True, padding_value=padding),
+                attention_mask=pad_sequence(list(map(torch.ones_like, ids)), batch_first=True),
             ).logits
         if logits.shape[-1] == 1:
             return logits[:, 0].tolist()  # a reward model, which has no labels
@@ -50,7 +79,7 @@ class Classifier:
         ]
 
 
-def as_classifier(reward: Any) -> Any:
+def as_classifier(reward: Any, tools: Sequence[Schema] = ()) -> Any:
     """The classifier that `reward` names. Any other kind of reward is returned as it is."""
     if isinstance(reward, str | os.PathLike) and ":" not in str(reward):
         reward = {"classifier": reward}
@@ -58,7 +87,7 @@ def as_classifier(reward: Any) -> Any:
         return reward
     if "classifier" not in reward or reward.keys() - {"classifier", "label"}:
         raise UsageError(f"env.kwargs.reward takes the keys classifier and label, not {', '.join(reward)}")
-    classifier = Classifier(str(reward["classifier"]), reward.get("label"))
+    classifier = Classifier(str(reward["classifier"]), reward.get("label"), tools)
     classifier.label_index()
     return classifier
 
@@ -80,6 +109,16 @@ def _label_index(name: str, saved_at: int, label: str | None) -> int:
     return max(numbers.values()) if label is None else numbers[str(label).casefold()]
 
 
+def _window(model: Any, tokenizer: Any) -> int:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return int(min(tokenizer.model_max_length, positions or tokenizer.model_max_length))
+
+
+@functools.lru_cache(maxsize=4)
+def _template(tokenizer: Any, date: str) -> ChatTemplate:
+    return ChatTemplate(tokenizer, date)
+
+
 @functools.lru_cache(maxsize=4)
 def _load(name: str, saved_at: int) -> tuple[Any, Any]:
     import torch
@@ -91,9 +130,6 @@ def _load(name: str, saved_at: int) -> tuple[Any, Any]:
         model = AutoModelForSequenceClassification.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False
         )
-        # The end of a text is the reply, which is what is being judged.
-        tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="left", trust_remote_code=False)
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, tokenizer.eos_token_id
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # The policy has loaded by now, so CUDA is initialised if the policy uses it.
     return model.to("cuda" if torch.cuda.is_initialized() else "cpu").eval(), tokenizer

@@ -1,26 +1,29 @@
-"""RLHF as an environment of one step: a prompt, a written reply, a reward."""
+"""RLHF as an environment: a prompt, a written reply and a reward, with any tool calls in between."""
 
 import copy
 import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, Self
 
+from sayso.chat.messages import TextOrMessages, from_row, text_of
 from sayso.envs.contract import (
     EVALUATION_SEEDS,
     VALIDATION_SEEDS,
     Problem,
+    Reply,
     TextEnv,
     Transition,
     problem_key,
     show,
 )
-from sayso.envs.reward_model import as_classifier
-from sayso.envs.rewards import RewardFunction, Row
+from sayso.envs.rewards import Attempt, Rewards, Row
 from sayso.envs.tables import read_rows
-from sayso.errors import UsageError
+from sayso.envs.tools import FAILURES, Result, Toolbox
+from sayso.errors import UsageError, blame, whole_number
 
 logger = logging.getLogger("sayso")
 
@@ -30,6 +33,8 @@ class Prompts(TextEnv):
 
     Training, evaluation during training (validation) and `sayso eval` (test) each walk rows of their own.
     Where no row can be spared for validation, it walks the training rows, never the test rows.
+
+    Siblings may be stepped from different threads at once. `waits` says that a tool or a reward is async.
     """
 
     default_template = "raw"
@@ -38,11 +43,16 @@ class Prompts(TextEnv):
     def __init__(
         self,
         prompts: Any = None,
-        reward: Callable[..., Any] | str | None = None,
+        reward: Any = None,
         column: str = "prompt",
         eval_prompts: Any = None,
         eval_share: float = 0.1,
         validation_prompts: Any = None,
+        reward_weights: Sequence[float] | None = None,
+        tools: Any = None,
+        max_turns: int = 8,
+        tool_timeout: float = 30,
+        max_result_chars: int = 4000,
     ) -> None:
         if prompts is None or reward is None:
             raise UsageError(f"env.kwargs needs {'prompts' if prompts is None else 'reward'}.")
@@ -50,16 +60,19 @@ class Prompts(TextEnv):
             raise UsageError(f"column must be a name, not {show(column)}.")
         if not isinstance(eval_share, int | float) or not 0 <= eval_share < 1:
             raise UsageError(f"eval_share must be at least 0 and below 1, not {eval_share!r}.")
+        self._max_turns = whole_number("max_turns", max_turns, least=1)
+        self.toolbox = Toolbox(tools or [], tool_timeout, max_result_chars)
         rows = _read(prompts, column, "prompts")
         test = [] if eval_prompts is None else _read(eval_prompts, column, "eval_prompts")
         validation = (
             [] if validation_prompts is None else _read(validation_prompts, column, "validation_prompts")
         )
         self._training, self._validation, self._test = _split(rows, validation, test, eval_share)
-        self._reward = RewardFunction(as_classifier(reward), _columns(rows))
+        self._reward = Rewards(reward, reward_weights, _columns(rows), self.toolbox.schemas)
         for given in filter(None, (test, validation)):
             self._reward.require(_columns(given), given[0].source)
-        self._row = self._training[0]
+        self.waits = self.toolbox.waits or self._reward.waits
+        self._attempt = Attempt(self._training[0])
         self._digest = _hash("".join(map(_row_digest, self._training))).hex()
 
     def fingerprint(self) -> str:
@@ -91,32 +104,94 @@ class Prompts(TextEnv):
                 self._digest,
             )
         rows = held_out or self._training
-        self._row = rows[seed % EVALUATION_SEEDS % len(rows)]
-        return self._row.prompt, {
-            "row": self._row.number,
+        row = rows[seed % EVALUATION_SEEDS % len(rows)]
+        self._attempt = Attempt(row)
+        info = {
+            "row": row.number,
             "digest": self._digest,
-            "problem_id": problem_key(self._row.prompt),
+            "problem_id": problem_key(row.prompt),
             "held_out": bool(held_out),
+            "columns": row.columns,
         }
+        if self.toolbox.schemas:
+            info["tools"] = self.toolbox.schemas
+            self._attempt.metrics = dict.fromkeys(("turns", "tool_calls", "tool_errors", *FAILURES), 0)
+        if options := row.get("chat_template_kwargs"):
+            info["chat_kwargs"] = options
+        return copy.deepcopy(row.prompt), info
 
     def step(self, action: str) -> Transition:
         return self.step_many([self], [action])[0]
 
     @staticmethod
     def step_many(envs: Sequence["Prompts"], actions: Sequence[str]) -> list[Transition]:
-        results = envs[0]._reward([env._row for env in envs], actions)
-        return [("", reward, True, False, info) for reward, info in results]
+        """Answer the replies that call tools, and reward the others together."""
+        calls = [env._start_calls(action) for env, action in zip(envs, actions, strict=True)]
+        over = [env._attempt for env, started in zip(envs, calls, strict=True) if not started]
+        endings = (
+            ("", reward, True, False, info) for reward, info in (envs[0]._reward(over) if over else ())
+        )
+        return [
+            env._answer(started) if started else next(endings)
+            for env, started in zip(envs, calls, strict=True)
+        ]
+
+    def _start_calls(self, action: str) -> list[Future[Result]]:
+        """Note a reply, and start its calls. Those of the last turn are not made: none would read them."""
+        attempt, reply = self._attempt, action if isinstance(action, Reply) else Reply(action)
+        attempt.replies.append(reply)
+        attempt.messages.append(reply.message)
+        if not self.toolbox.schemas:
+            return []
+        attempt.metrics["turns"] += 1
+        return self.toolbox.start(reply) if len(attempt.replies) < self._max_turns else []
+
+    def _answer(self, calls: Sequence[Future[Result]]) -> Transition:
+        results, counts = [call.result() for call in calls], self._attempt.metrics
+        for result in results:
+            for name in ("tool_calls", *(("tool_errors", result.failure) if result.failure else ())):
+                counts[name] += 1
+        messages = [result.message for result in results]
+        self._attempt.messages += messages
+        return copy.deepcopy(messages), 0.0, False, False, {}
 
 
 def _read(source: Any, column: str, key: str) -> list[Row]:
     """The rows, shuffled by a hash, which is the same in every process and version of Python."""
+    names = (column, "messages", "conversations", "instruction") if column == "prompt" else column
     rows = []
-    for number, record in enumerate(read_rows(source, column), 1):
-        prompt = record.pop(column)
-        if not isinstance(prompt, str):
-            raise UsageError(f"{key}: the {column!r} of row {number} must be text, not {show(prompt)}.")
-        rows.append(Row(key, number, prompt, record))
+    for number, record in enumerate(read_rows(source, names), 1):
+        if not isinstance(record.get(column), str | list | tuple | None):
+            found = show(record[column])
+            raise UsageError(f"{key}: the {column!r} of row {number} must be text or messages, not {found}.")
+        with blame(f"{key}, row {number}"):
+            rows.append(Row(key, number, *_prompt_and_columns(record, column)))
     return sorted(rows, key=lambda row: _hash(f"{row.number} {row.prompt}"))
+
+
+def _prompt_and_columns(record: dict[str, Any], column: str) -> tuple[TextOrMessages, dict[str, Any]]:
+    prompt = record.pop(column, None)
+    if not isinstance(record.get("chat_template_kwargs") or {}, dict):
+        raise UsageError(
+            f"chat_template_kwargs must be an object, not {show(record['chat_template_kwargs'])}."
+        )
+    if prompt and isinstance(prompt, str):
+        return prompt, record
+    if prompt:
+        return from_row({"prompt": prompt, "system": record.get("system")})["prompt"], record
+    row = from_row(record)
+    if not row.get("messages"):
+        return row.pop("prompt"), row
+    # A whole dialogue ends with the answer, which the model must not see.
+    messages = row.pop("messages")
+    asked = len(messages)
+    while asked and messages[asked - 1]["role"] in ("assistant", "tool"):
+        asked -= 1
+    if not asked:
+        raise UsageError("the dialogue has nothing before the assistant's reply.")
+    if messages[-1]["role"] == "tool":
+        return messages, row
+    return messages[:asked], row | ({"completion": messages[asked:]} if messages[asked:] else {})
 
 
 def _hash(text: str) -> bytes:
@@ -134,8 +209,8 @@ def _split(
     given = validation + test
     drawn = _hold_out(rows, share) if share and not test else []
     # Stored runs resume on these rows in this order, so they must never depend on anything else.
-    reserved = {row.prompt.strip() for row in given + drawn}
-    training = [row for row in rows if row.prompt.strip() not in reserved]
+    reserved = {_text(row) for row in given + drawn}
+    training = [row for row in rows if _text(row) not in reserved]
     if not training:
         raise UsageError(
             "no prompt is left for training once evaluation has its own. Give more prompts, "
@@ -145,7 +220,7 @@ def _split(
         test = test or drawn
     else:
         # Every third text, in an order that a larger eval_share only extends.
-        texts = sorted({row.prompt.strip() for row in drawn}, key=_hash)
+        texts = sorted({_text(row) for row in drawn}, key=_hash)
         third = set(list(dict.fromkeys(map(problem_key, texts)))[1::3])
         validation = [row for row in drawn if problem_key(row.prompt) in third]
         test = _unlike(drawn, training + validation) or drawn
@@ -156,9 +231,9 @@ def _split(
 
 
 def _hold_out(rows: list[Row], share: float) -> list[Row]:
-    texts = sorted({row.prompt.strip() for row in rows}, key=_hash)
+    texts = sorted({_text(row) for row in rows}, key=_hash)
     chosen = set(texts[: max(1, min(round(share * len(texts)), len(texts) - 1))])
-    return [row for row in rows if row.prompt.strip() in chosen]
+    return [row for row in rows if _text(row) in chosen]
 
 
 def _unlike(rows: list[Row], others: list[Row]) -> list[Row]:
@@ -171,6 +246,10 @@ def _unlike(rows: list[Row], others: list[Row]) -> list[Row]:
 def _warn_once(message: str, digest: str) -> None:
     """Log a warning once for each set of rows, however many evaluations a run has."""
     logger.warning(message)
+
+
+def _text(row: Row) -> str:
+    return text_of(row.prompt).strip()
 
 
 def _columns(rows: list[Row]) -> list[str]:

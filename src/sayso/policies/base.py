@@ -64,6 +64,7 @@ class Policy(ABC):
     takes_calibration = True
     continues_text = False  # True if a reply directly follows its prompt's text, as it does outside a chat
     version: int | None = None  # of a copy that plays with a lag: how many updates its weights have had
+    date: str | None = None  # the day that chat templates print throughout the run
 
     @classmethod
     def check(cls, config: Config) -> None:
@@ -108,6 +109,10 @@ class Policy(ABC):
 
     def pieces(self, tokens: Sequence[int]) -> tuple[str, ...]:
         """The text of each token of a written action."""
+        return ()
+
+    def spelling(self, tokens: Sequence[int]) -> tuple[str, ...]:
+        """As `pieces`, with the spaces that SentencePiece leaves out of a token that stands alone."""
         return ()
 
     def values(self, histories: Sequence[History]) -> list[float]:

@@ -1,6 +1,7 @@
 """A language model that chooses among candidates, or writes where there are none."""
 
 import copy
+import datetime
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -20,8 +21,9 @@ from sayso.model import Generation, LanguageModel, Output
 from sayso.model.gradients import GradientStep
 from sayso.model.types import Encoded
 from sayso.policies.base import Policy, PolicyOutputs, candidates_of, choose
+from sayso.policies.chat_renderer import make_renderer
 from sayso.policies.loading import load_models, value_head
-from sayso.policies.renderer import Context, Renderer
+from sayso.policies.renderer import Context
 from sayso.types import Decision, History, Ids, Step
 
 
@@ -37,7 +39,9 @@ class LanguagePolicy(Policy):
         self.group = group
         self.settings = config.policy
         self.algorithm = config.algorithm
-        self.renderer = Renderer(lm, config)
+        self.config = config
+        self.date: str = group.broadcast(datetime.date.today().isoformat())
+        self.renderer = make_renderer(lm, config, self.date)
         self.continues_text = self.renderer.continues_text
         self.has_critic = "value" in lm.heads
         self.offsets: dict[str, float] = {}  # each action's starting score, less the mean of them all
@@ -57,7 +61,7 @@ class LanguagePolicy(Policy):
 
     def with_prompt(self, config: Config) -> Self:
         twin = copy.copy(self)
-        twin.renderer = Renderer(self.lm, config)
+        twin.config, twin.renderer = config, make_renderer(self.lm, config, self.date)
         return twin
 
     # Acting
@@ -85,13 +89,13 @@ class LanguagePolicy(Policy):
         samples = self.sample([each.context for each in contexts], [each.seed for each in histories], greedy)
         return [
             Decision(
-                self.renderer.parse(context, sample),
+                **self.renderer.parse(history, context, sample),
                 **vars(replace(context, context=sample.context, options=(tuple(sample.tokens),))),
                 logprobs=tuple(sample.logprobs.tolist()),
                 values=tuple(sample.heads["value"].tolist()) if self.has_critic else (),
                 finished=sample.finished,
             )
-            for context, sample in zip(contexts, samples, strict=True)
+            for history, context, sample in zip(histories, contexts, samples, strict=True)
         ]
 
     def score(self, contexts: Sequence[Context]) -> tuple[Sequence[Tensor], Tensor | None]:
@@ -118,6 +122,7 @@ class LanguagePolicy(Policy):
             temperature=0.0 if greedy else self.settings.temperature,
             seed=seeds,
             stop=self.settings.stop,
+            end_tokens=self.renderer.stop_tokens,
             heads=["value"] if self.has_critic else [],
             **options,
         )
@@ -130,7 +135,9 @@ class LanguagePolicy(Policy):
                 action, **vars(self.renderer.render(history, history.view.actions)), choice=choice
             )
         context, finished = self.renderer.render_reply(history, action, finished)
-        return Decision(action, **vars(context), finished=finished)
+        return Decision(
+            str(action), **vars(context), finished=finished, message=getattr(action, "message", None)
+        )
 
     def room(self) -> float:
         if self.lm.window is None or self.lm.token_rules.truncate:
@@ -142,6 +149,9 @@ class LanguagePolicy(Policy):
 
     def pieces(self, tokens: Sequence[int]) -> tuple[str, ...]:
         return tuple(self.lm.tokenizer.batch_decode([[token] for token in tokens]))
+
+    def spelling(self, tokens: Sequence[int]) -> tuple[str, ...]:
+        return tuple(map(self.renderer.speller.piece, tokens))
 
     @torch.no_grad()
     def values(self, histories: Sequence[History]) -> list[float]:
@@ -261,7 +271,9 @@ class LanguagePolicy(Policy):
         return dict(self.lm.named_parameters())
 
     def state(self) -> dict[str, Any]:
-        return {"offsets": self.offsets}
+        return {"offsets": self.offsets, "date": self.date}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.offsets = state.get("offsets", {})
+        if (date := state.get("date", self.date)) != self.date:
+            self.date, self.renderer = date, make_renderer(self.lm, self.config, date)

@@ -1,21 +1,23 @@
-"""From an episode so far to the token ids that a language model reads, and from a sample to its action."""
+"""From an episode so far to the token ids that a language model reads, and from a sample to its action.
+
+`Renderer` writes plain text. `ChatRenderer`, in chat_renderer.py, builds on it.
+"""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import Any
 
-from jinja2 import TemplateError
-
+from sayso.chat.judging import judged_ids
+from sayso.chat.messages import REASONING, SYSTEM_ROLES, Message, Schema, TextOrMessages, text_of
+from sayso.chat.template import ChatTemplate
+from sayso.chat.tokens import Speller
 from sayso.config.schema import Config, PromptConfig, template_of
 from sayso.envs.contract import View
 from sayso.envs.prompts import get_prompt
 from sayso.errors import UsageError
 from sayso.model import Generation, LanguageModel
-from sayso.types import Decision, History, Ids
-
-# Stands for a reply while the chat template is asked what follows one.
-PLACEHOLDER = "@@reply@@"
+from sayso.types import History, Ids
 
 
 @dataclass(frozen=True)
@@ -26,133 +28,146 @@ class Context:
     context: Ids
     options: tuple[Ids, ...]
     continues: bool = False
+    since: int = 0
 
 
 class Renderer:
-    """Applies the run's prompt template and the model's chat template."""
+    """Applies the run's prompt template, for a model that reads no chat template."""
+
+    template: ChatTemplate | None = None
 
     def __init__(self, lm: LanguageModel, config: Config) -> None:
-        if lm.tokenizer is None:
-            raise UsageError(f"{config.model.name} has no tokenizer. Save the model's own into its folder.")
         self.lm = lm
+        self.speller = Speller(lm.tokenizer)
         self.settings = config.prompt
         self.reply_room = config.policy.max_new_tokens
         history = self.settings.history
         self.sliding = get_prompt(template_of(config), history if isinstance(history, int) else 1)
         self.whole = get_prompt(template_of(config), None)
-        can_chat = bool(lm.tokenizer.chat_template) and not lm.is_encoder_decoder
-        if self.settings.chat is True and not can_chat:
-            raise UsageError(f"prompt.chat=true, but {config.model.name} has no chat template")
-        self.chat = can_chat and self.settings.chat is not False
-        self.continues_text = not (self.chat or lm.is_encoder_decoder)
+        self.continues_text = not lm.is_encoder_decoder
+        self.end_token: int | None = lm.tokenizer.eos_token_id  # of a demonstrated reply
+        self.stop_tokens = lm.end_tokens  # of a sampled one
 
     def render(self, history: History, candidates: Sequence[str] = ()) -> Context:
         """The context in which to score the candidates, or to write where there are none."""
-        shown, steps = self.settings.history, history.steps
-        if shown == "auto" and _first_view(history).actions is not None:
-            shown = 1
-        if isinstance(shown, int):
+        check_plain(history.view.messages or (), history.view.tools)
+        shown, steps = self.shown(history), history.steps
+        if shown or self.lm.is_encoder_decoder or not steps:
             return self._afresh(history, candidates, shown)
-        if self.lm.is_encoder_decoder or not steps:
-            return self._afresh(history, candidates, None)
-        view = filter_observation(history.view, self.settings)
-        grown = self._extend(steps[-1].decision, view, len(steps), candidates)
-        room = max(map(len, grown.options), default=self.reply_room)
-        if shown == "auto" and self.lm.window and len(grown.context) + room > self.lm.window:
+        last, view = steps[-1].decision, self._seen(history.view)
+        # Append to the very ids that were sampled. Tokenising the whole text could change those.
+        text = self.whole.next_turn(view, len(steps))
+        kept = text.rstrip(" ")  # a tokenizer joins a space to the next word
+        ids = last.context + last.tokens + self.speller.encode_after(self.speller.spell(last.tokens), kept)
+        options = tuple(self.speller.encode(text[len(kept) :] + candidate) for candidate in candidates)
+        grown = Context(text, ids, options, continues=True)
+        if self.settings.history == "auto" and self.outgrows_window(grown):
             return self._afresh(History((), history.view), candidates, None)
         return grown
 
     def render_reply(self, history: History, reply: str, finished: bool) -> tuple[Context, bool]:
         """The context with a demonstrated reply as its one option, and whether that reply is whole."""
-        if cut := self._cut_to_window(history, reply):
-            return cut, False
-        context = self.render(history, [reply])
-        tokens = context.options[0] + ((self.end_token,) if finished and self.end_token is not None else ())
+        if message := getattr(reply, "message", None):
+            check_plain([message | {"role": "user"}], ())
+        context = self.render(history)
+        text, ending = self.without_end(reply)
+        if not context.prompt and not self.lm.is_encoder_decoder:  # the context is a BOS already
+            text = _without_start(text, self.speller.decode(context.context))
+        before = "" if self.lm.is_encoder_decoder else context.prompt.rstrip(" ")
+        tokens = self.speller.encode_after(before, self.lm.token_rules.trailing_spaces(context.prompt) + text)
+        window = self.lm.window
+        if (
+            self.lm.token_rules.truncate and window and len(tokens) + 1 >= window
+        ):  # no context could precede it
+            return replace(
+                context, options=(tokens[: max(window - len(context.context), window // 2)],)
+            ), False
+        tokens += ending or ((self.end_token,) if finished and self.end_token is not None else ())
         if not tokens:
             raise UsageError(f"the demonstrated action {reply!r} has no tokens to learn")
+        if window and len(context.context) + len(tokens) > window:
+            context = self.render(history, [text])  # which makes room for it, or refuses
         return replace(context, options=(tokens,)), finished
 
-    def parse(self, context: Context, sample: Generation) -> str:
-        """The action that a sample stands for."""
+    def render_whole(
+        self, prompt: TextOrMessages, reply: TextOrMessages, tools: Sequence[Schema] = ()
+    ) -> Ids:
+        """A prompt and its reply as a reward model reads them."""
+        window = self.lm.window if self.lm.token_rules.truncate else None
+        return judged_ids(self.lm.tokenizer, self.template, prompt, reply, tools, window)
+
+    def parse(self, history: History, context: Context, sample: Generation) -> dict[str, Any]:
+        """The action that a sample stands for, as fields of a `Decision`."""
+        return {"action": self.action(context, sample, adjoins=self.continues_text)}
+
+    def action(self, context: Context, sample: Generation, adjoins: bool) -> str:
         if context.prompt.endswith(" "):  # the model writes that space, which is no part of the action
             return sample.text.removeprefix(" ")
         # SentencePiece drops a text's first space, and the reply would then join the prompt's last word.
-        joins = self.continues_text and sample.text
-        if joins and self.lm.token_rules.drops_space(sample.context[-1], sample.tokens[0]):
+        if adjoins and sample.text and self.lm.token_rules.drops_space(sample.context[-1], sample.tokens[0]):
             return " " + sample.text
         return sample.text
 
-    @cached_property
-    def end_token(self) -> int | None:
-        """What ends a demonstrated reply. A chat template may close turns with a token of its own."""
-        after = self._after_reply(View("?", None, None, {}), 1) if self.chat else ""
-        (ids,) = self._tokenize([after])
-        return next((token for token in ids if token in self.lm.end_tokens), self.lm.tokenizer.eos_token_id)
+    def shown(self, history: History) -> int | None:
+        """How many views the context shows, or None for all."""
+        shown = self.settings.history
+        if shown == "auto" and first_view(history).actions is not None:
+            return 1
+        return shown if isinstance(shown, int) else None
+
+    def outgrows_window(self, context: Context, room: int | None = None) -> bool:
+        """Whether the candidates, or else `room` tokens or the longest reply, would not fit after it."""
+        room = max(map(len, context.options), default=self.reply_room if room is None else room)
+        return bool(self.lm.window and len(context.context) + room > self.lm.window)
+
+    def without_end(self, text: str) -> tuple[str, Ids]:
+        """A demonstrated text without the end token that it brings along, and that token."""
+        for token in self.stop_tokens:
+            if (end := self.speller.decode([token])).strip() and text.rstrip().endswith(end):
+                return self.without_end(text.rstrip().removesuffix(end))[0], (token,)
+        return str(text), ()
 
     def _afresh(self, history: History, candidates: Sequence[str], shown: int | None) -> Context:
         """Render and tokenise the last `shown` views, or all of them."""
-        first = _first_view(history)
-        system = first.info.get("system_prompt", self.settings.system)
-        views, actions = last_turns(history, shown, self.settings)
-        if not (history.steps or views[0].observation or first.goal) and first.actions is None:
-            text = ""  # a plain text of a data set, which no prompt precedes
-        elif self.chat:
-            # The template writes its own special tokens.
-            return self._append((), self._chat(system, views, actions), candidates)
-        else:
-            text = (self.sliding if shown else self.whole).render(views, actions)
+        text = ""
+        if not is_plain_text(history):
+            first = first_view(history)
+            own = [message for message in first.messages or () if message["role"] in SYSTEM_ROLES]
+            system = text_of(own) or first.info.get("system_prompt", self.settings.system)
+            text = (self.sliding if shown else self.whole).render(*last_turns(history, shown, self.settings))
             text = f"{system}\n{text}" if system else text
-        ids, options = self.lm.encode(text, list(candidates))
+        bare = _without_start(text, self.speller.decode(self.lm.token_rules.before))  # `encode` adds that
+        ids, options = self.lm.encode(bare, list(candidates))
         return Context(text, tuple(ids), tuple(map(tuple, options)))
 
-    def _extend(self, last: Decision, view: View, turn: int, candidates: Sequence[str]) -> Context:
-        """Append ids to the very ones that were sampled. Tokenising the whole text could change those."""
-        if self.chat:
-            text = self._after_reply(view, turn)
-            if last.tokens and last.tokens[-1] in self.lm.end_tokens:
-                text = text.removeprefix(self.lm.tokenizer.decode(last.tokens[-1:]))
-        else:
-            text = self.whole.next_turn(view, turn)
-        return self._append(last.context + last.tokens, text, candidates)
+    def _seen(self, view: View) -> View:
+        """A later view, in which a system message is text like any other."""
+        return filter_observation(replace(view, observation=text_of(view.prompt)), self.settings)
 
-    def _append(self, before: Ids, text: str, candidates: Sequence[str]) -> Context:
-        kept = text.rstrip(" ")  # a tokenizer joins a space to the next word
-        ids, *options = self._tokenize([kept, *(text[len(kept) :] + candidate for candidate in candidates)])
-        return Context(text, before + ids, tuple(options), continues=bool(before))
 
-    def _cut_to_window(self, history: History, reply: str) -> Context | None:
-        """With `model.truncate`, keep the start of a reply that is too long for any context to precede."""
-        rules, window = self.lm.token_rules, self.lm.window
-        if not (rules.truncate and window):
-            return None
-        context = self.render(history)
-        (tokens,) = self._tokenize([rules.trailing_spaces(context.prompt) + reply])
-        if len(tokens) + 1 < window:  # with its end token
-            return None
-        return replace(context, options=(tokens[: max(window - len(context.context), window // 2)],))
+def is_plain_text(history: History) -> bool:
+    """Whether this is the empty prompt before a plain text of a data set."""
+    view = history.view
+    return not (history.steps or view.observation or view.goal) and view.actions is view.messages is None
 
-    def _after_reply(self, view: View, turn: int) -> str:
-        """What the chat template writes from the end of one reply to the start of the next."""
-        return self._chat(None, [view, view], [PLACEHOLDER], turn - 1).partition(PLACEHOLDER)[2]
 
-    def _chat(self, system: str | None, views: list[View], actions: list[str], first_index: int = 0) -> str:
-        messages = [{"role": "system", "content": system}] if system else []
-        for turn, view in enumerate(views):
-            if turn:
-                messages.append({"role": "assistant", "content": actions[turn - 1]})
-            content = self.whole.message(view, first=turn == 0, index=first_index + turn)
-            messages.append({"role": "user", "content": content})
-        try:
-            return self.lm.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except TemplateError as error:
-            raise UsageError(
-                f"the model's chat template refuses the prompt: {error}. See prompt.chat."
-            ) from error
-
-    def _tokenize(self, texts: list[str]) -> list[Ids]:
-        return list(
-            map(tuple, self.lm.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
+def check_plain(messages: Sequence[Message], tools: Sequence[Schema]) -> None:
+    """Refuse what plain text has no form for."""
+    needs = ["tools"] * bool(tools)
+    for message in messages:
+        if message["role"] not in ("user", *SYSTEM_ROLES):
+            needs.append(f"a prompt with a message of the role {message['role']!r}")
+        needs += [repr(key) for key in ("tool_calls", *REASONING) if message.get(key)]
+    if needs:
+        raise UsageError(
+            f"{needs[0]} can only be shown in a chat template. Use a model that has one, and prompt.chat."
         )
+
+
+def _without_start(text: str, start: str) -> str:
+    while start and text.startswith(start):
+        text = text.removeprefix(start)
+    return text
 
 
 def last_turns(history: History, shown: int | None, settings: PromptConfig) -> tuple[list[View], list[str]]:
@@ -178,5 +193,5 @@ def _words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text.casefold()))
 
 
-def _first_view(history: History) -> View:
+def first_view(history: History) -> View:
     return history.steps[0].view if history.steps else history.view

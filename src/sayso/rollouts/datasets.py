@@ -1,17 +1,19 @@
 """Demonstrations and offline data as sources of episodes."""
 
+import json
 import logging
 import random
 from collections.abc import Sequence
 
+from sayso.chat.messages import SYSTEM_ROLES, TextOrMessages, without_system
 from sayso.config.schema import Config, template_of
-from sayso.envs.contract import Problem, View, problem_key
+from sayso.envs.contract import Problem, problem_key, view_of
 from sayso.errors import UsageError, blame
 from sayso.policies.base import Policy
 from sayso.rollouts.records import Json
 from sayso.rollouts.runner import RolloutRunner
 from sayso.rollouts.sources import Segments, Source
-from sayso.rollouts.transcripts import Transcript, read_transcripts
+from sayso.rollouts.transcripts import Transcript, Turn, read_transcripts
 from sayso.seeds import derive_seed
 from sayso.types import Batch, Episode, History, Step, Stop
 
@@ -31,7 +33,7 @@ class Dataset(Source):
         self.order: tuple[int, list[int]] = (-1, [])  # a pass's number, and its shuffle
         room = runner.policy.room()
         for number, row in enumerate(self.rows):
-            if _size(row) >= room:
+            if _size(row.turns) >= room:
                 self._episode(number, 0, checked=True)
 
     def collect(self, update: int) -> Batch:
@@ -43,10 +45,13 @@ class Dataset(Source):
         """Check the digest of the rows, which runs without an identity.json keep in their checkpoints."""
         if "digest" not in state or self.config.accept_changes:
             return
-        turns = [turn for row in self.all_rows for turn in row.turns]
-        seen = [
-            (t.view.observation, t.view.goal, t.view.actions, t.view.info, t.action, t.reward) for t in turns
-        ]
+        seen = []
+        for row in self.all_rows:
+            info: Json = {}
+            for turn, view in ((turn, turn.view) for turn in row.turns):
+                for message in view.messages or ():
+                    info = {"system_prompt": message["content"]} if message["role"] in SYSTEM_ROLES else info
+                seen.append((view.observation, view.goal, view.actions, info, turn.action, turn.reward))
         if state["digest"] != derive_seed(seen):
             raise UsageError(
                 f"{self.config.data.path} has changed since this run began. Choose another output, "
@@ -62,15 +67,9 @@ class Dataset(Source):
         return self.order[1][offset]
 
     def _episode(self, number: int, place: int, checked: bool = False) -> Episode:
-        row, policy = self.rows[number], self.runner.policy
-        steps: list[Step] = []
+        row = self.rows[number]
         with blame(row.name):
-            for turn in row.turns:
-                history = History(steps, turn.view)
-                decision = policy.record(history, turn.action, turn.finished)
-                if checked:
-                    policy.check_fits(history, decision)
-                steps.append(Step(turn.view, decision, turn.reward))
+            steps = record_turns(self.runner.policy, row.turns, checked)
         stop: Stop = "time_limit" if row.final_view else "end"
         return Episode(tuple(steps), seed=number, group=place, stop=stop, final_view=row.final_view)
 
@@ -81,21 +80,40 @@ class RewardedDataset(Dataset):
     needs_rewards = True
 
 
+def record_turns(policy: Policy, turns: Sequence[Turn], checked: bool = False) -> list[Step]:
+    """The steps in which the policy would have taken these turns. If `checked`, they must fit its window."""
+    steps: list[Step] = []
+    for turn in turns:
+        history = History(steps, turn.view)
+        decision = policy.record(history, turn.action, turn.finished)
+        if checked:
+            policy.check_fits(history, decision)
+        steps.append(Step(turn.view, decision, turn.reward))
+    return steps
+
+
 def demonstrations(runner: RolloutRunner, config: Config) -> Source:
     """The rows of `data.path` or, without it, the play of the environment's expert."""
     if config.data.path:
         return Dataset(runner, config)
-    return Segments(RolloutRunner(runner.policy, runner.envs, expert=True), config)
+    return Segments(RolloutRunner(runner.policy, runner.envs, expert=True, origin=runner.origin), config)
 
 
 def without_held_out(rows: Sequence[Transcript], problems: Sequence[Problem]) -> list[Transcript]:
     """Leave out the rows that show, or as plain texts begin with, a prompt that evaluation reports on."""
-    held_out = {problem_key(problem.text) for problem in problems if problem.held_out}
+    prompts = [problem.text for problem in problems if problem.held_out]
+    held_out, bare = set(map(problem_key, prompts)), set(map(_key_without_system, prompts))
     lengths = set(map(len, held_out))
 
     def is_held_out(row: Transcript) -> bool:
-        if any(problem_key(turn.view.observation) in held_out for turn in row.turns):
-            return True
+        # A system message on one side alone makes no other problem of a prompt.
+        for prompt in (turn.view.prompt for turn in row.turns if turn.view.prompt):
+            if (
+                problem_key(prompt) in held_out
+                or problem_key(prompt) in bare
+                or _key_without_system(prompt) in held_out
+            ):
+                return True
         text = "" if row.turns[0].view.observation else problem_key(row.turns[0].action)
         # A prompt must end where a word of the text does.
         return any(
@@ -112,18 +130,25 @@ def without_held_out(rows: Sequence[Transcript], problems: Sequence[Problem]) ->
     return kept
 
 
+def _key_without_system(prompt: TextOrMessages) -> str:
+    return problem_key(prompt if isinstance(prompt, str) else without_system(prompt))
+
+
 def check_problems_fit(policy: Policy, problems: Sequence[Problem]) -> None:
     """Refuse, by its row, a prompt of the environment that is too long for the policy."""
     room = policy.room() if problems else 0
     for problem in problems:
-        if len(problem.text.encode()) >= room:  # a token is at least a byte
+        view = view_of(problem.text)
+        if _size([Turn(view, "")]) >= room:
             with blame(problem.name):
-                policy.check_fits(History((), View(problem.text)))
+                policy.check_fits(History((), view))
 
 
-def _size(row: Transcript) -> int:
-    """At least as many as the row's tokens: its bytes, and a margin for each turn's format."""
-    views = [turn.view for turn in row.turns]
-    texts = [text for view in views for text in (view.observation, view.goal or "", *(view.actions or ()))]
-    texts += [turn.action for turn in row.turns] + [views[0].info.get("system_prompt", "")]
-    return sum(len(text.encode()) for text in texts) + 64 * len(views)
+def _size(turns: Sequence[Turn]) -> int:
+    """At least as many as the turns' tokens: their bytes, and a margin for each message's format."""
+    size = 0
+    for turn, view in ((turn, turn.view) for turn in turns):
+        said = [view.prompt, view.goal, view.actions, getattr(turn.action, "message", turn.action)]
+        size += len(json.dumps(said, ensure_ascii=False).encode()) + 64 * (1 + len(view.messages or ()))
+    tools = turns[-1].view.tools
+    return size + (len(json.dumps(tools, indent=4)) + 1024 if tools else 0)

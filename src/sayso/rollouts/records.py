@@ -1,39 +1,48 @@
 """Episodes and decisions as JSON, for episodes.jsonl and for checkpoints. docs/runs.md gives the formats."""
 
+import json
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from sayso.chat.messages import as_json
+from sayso.envs.contract import View, mend
 from sayso.model.packing.tree import common_length
 from sayso.types import Decision, Episode, Step
 
 Json = dict[str, Any]
 
+LONGEST_CELL = 1000  # characters
+
 
 def episode_line(episode: Episode, update: int) -> Json:
     """An episode as a line of episodes.jsonl."""
-    goal = episode.steps[0].view.goal
+    first, last = episode.steps[0].view, episode.final_view or View("")
     line = {
         "update": update,
         "seed": episode.seed,
         "group": episode.group,
-        "goal": goal,
+        "goal": first.goal,
         "return": episode.total_reward,
         "success": episode.succeeded,
         "stop": episode.stop,
-        "steps": [_step_line(step, goal) for step in episode.steps],
+        "steps": [_step_line(step, first) for step in episode.steps],
     }
     if not episode.has_success:
         line["has_success"] = False
-    if episode.stop == "time_limit" and episode.final_view is not None:
-        line["final_observation"] = episode.final_view.observation  # offline learning bootstraps from it
-    return line
+    if last.observation or (episode.final_view and episode.stop == "time_limit"):
+        line["final_observation"] = last.observation  # offline learning bootstraps from it
+    if episode.final_snapshot is not None:
+        line["final_snapshot"] = episode.final_snapshot
+    given = [view.info["columns"] for view in (first, last) if isinstance(view.info.get("columns"), dict)]
+    columns = {mend(str(name)): _brief(cell) for each in given for name, cell in each.items()}
+    return line | _filled(final_messages=last.messages, tools=first.tools, columns=columns)
 
 
-def _step_line(step: Step, goal: str | None) -> Json:
-    decision = step.decision
+def _step_line(step: Step, first: View) -> Json:
+    decision, view = step.decision, step.view
     line: Json = {
-        "observation": step.view.observation,
+        "observation": view.observation,
         "prompt": decision.prompt,
         "action": decision.action,
         "reward": step.reward,
@@ -44,17 +53,41 @@ def _step_line(step: Step, goal: str | None) -> Json:
         line["logprobs"] = [round(logprob, 5) for logprob in decision.logprobs]
         line["finished"] = decision.finished
     else:
-        line["candidates"] = step.view.actions
+        line["candidates"] = view.actions
         line["probabilities"] = [round(math.exp(logprob), 5) for logprob in decision.distribution]
-    if step.view.goal != goal:
-        line["goal"] = step.view.goal
-    if decision.continues:
-        line["continues"] = True
-    if decision.version is not None:
-        line["policy_version"] = decision.version
+    if view.goal != first.goal:
+        line["goal"] = view.goal
+    if view.tools != first.tools:
+        line["tools"] = view.tools
+    if view.messages is not None:
+        line["messages"] = view.messages
     if step.snapshot is not None:
         line["snapshot"] = step.snapshot
-    return line
+    if decision.version is not None:
+        line["policy_version"] = decision.version
+    return line | _filled(
+        continues=decision.continues,
+        pieces=step.pieces,
+        message=decision.message,
+        broken_calls=decision.broken_calls,
+        rewards=_named(step, "reward/"),
+        metrics=_named(step, "env/"),
+    )
+
+
+def _filled(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _named(step: Step, prefix: str) -> dict[str, float]:
+    return {name.removeprefix(prefix): each for name, each in step.metrics.items() if name.startswith(prefix)}
+
+
+def _brief(cell: Any) -> Any:
+    """A cell as JSON. A long one is cut, since every episode of its row would repeat it."""
+    cell = json.loads(json.dumps(as_json(cell)), parse_constant=str)
+    text = cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+    return cell if len(text) <= LONGEST_CELL and text == mend(text) else mend(text[:LONGEST_CELL]) + "…"
 
 
 def decision_to_json(decision: Decision, previous: Decision | None = None) -> Json:

@@ -1,11 +1,13 @@
 """A policy playing many environments, a step at a time."""
 
+import copy
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sayso.envs.contract import Outcome, Reply, View
+from sayso.chat.calls import Parsed
+from sayso.envs.contract import Origin, Outcome, Reply, View
 from sayso.policies.base import Policy
 from sayso.rollouts.environments import Environments
 from sayso.rollouts.records import Json, decision_to_json, decisions_from_json
@@ -33,18 +35,33 @@ class OpenEpisode:
     def history(self) -> History:
         return History(self.steps, self.view, derive_seed(self.stream, self.seed, len(self.steps)))
 
+    @property
+    def replayable(self) -> bool:
+        """Whether a resume may take the steps again. Those that call tools may have side effects."""
+        first = self.steps[0].view if self.steps else self.view
+        return bool(first.info.get("replayable", not (first.tools or self.view.tools)))
+
     def episode(self, start: int = 0, final_value: float = 0.0) -> Episode:
         """The record of the steps from `start` on."""
         steps = tuple(self.steps[start:])
         group = self.seed  # the members of a group start from one seed
-        return Episode(steps, self.seed, group, self.stop, self.success, final_value, self.view)
+        return Episode(
+            steps, self.seed, group, self.stop, self.success, final_value, self.view, self.snapshot
+        )
 
-    def add(self, decision: Decision, outcome: Outcome, snapshot: Any, max_steps: int) -> None:
+    def add(
+        self,
+        decision: Decision,
+        outcome: Outcome,
+        snapshot: Any,
+        max_steps: int,
+        pieces: tuple[str, ...] = (),
+    ) -> None:
         """Record a step, and move on to the view that it led to."""
         metrics = {f"reward/{name}": value for name, value in outcome.rewards.items()}
         metrics |= {f"env/{name}": value for name, value in outcome.metrics.items()}
-        step = Step(self.view, decision, outcome.reward, outcome.token_rewards or (), self.snapshot, metrics)
-        self.steps.append(step)
+        by_token = outcome.token_rewards or ()
+        self.steps.append(Step(self.view, decision, outcome.reward, by_token, self.snapshot, metrics, pieces))
         self.view, self.snapshot = outcome.view, snapshot
         if outcome.success is not None:
             self.success = outcome.success
@@ -71,15 +88,25 @@ class OpenEpisode:
 
 
 class RolloutRunner:
-    """Steps environments with a policy's actions or, if `expert`, with those of their own expert."""
+    """Steps environments with a policy's actions or, if `expert`, with those of their own expert.
+
+    `origin` says where in its run the play is, which each written action takes to its environment.
+    """
 
     def __init__(
-        self, policy: Policy, envs: Environments, *, expert: bool = False, greedy: bool = False
+        self,
+        policy: Policy,
+        envs: Environments,
+        *,
+        expert: bool = False,
+        greedy: bool = False,
+        origin: Callable[[], Origin] = Origin,
     ) -> None:
         self.policy = policy
         self.envs = envs
         self.expert = expert or policy.is_expert
         self.greedy = greedy
+        self.origin = origin
 
     def start(self, starts: dict[int, tuple[int, int]]) -> list[OpenEpisode]:
         """Begin an episode in each of these environments, from its seed and its stream."""
@@ -97,9 +124,10 @@ class RolloutRunner:
     def step(self, episodes: Sequence[OpenEpisode], decisions: Sequence[Decision]) -> None:
         """Carry out a decision in each episode."""
         pairs = list(zip(episodes, decisions, strict=True))
-        results = self.envs.step({episode.index: self._action(decision) for episode, decision in pairs})
+        results = self.envs.step({each.index: self._action(each, decision) for each, decision in pairs})
         for episode, decision in pairs:
-            episode.add(decision, *results[episode.index], self.envs.settings.max_steps)
+            pieces = self.policy.spelling(decision.tokens) if _is_written(decision) else ()
+            episode.add(decision, *results[episode.index], self.envs.settings.max_steps, pieces)
 
     def play(self, starts: Iterable[tuple[int, int]], max_steps: int | None = None) -> Iterator[OpenEpisode]:
         """Play an episode from each seed and stream, and yield it when it ends or has `max_steps` steps."""
@@ -144,8 +172,20 @@ class RolloutRunner:
         fresh = {episode.index: episode for episode in self.start(lost)}
         return [fresh.get(episode.index, episode) for episode in episodes]
 
-    def _action(self, decision: Decision) -> str:
-        if decision.choice is not None or not decision.options:
+    def _action(self, episode: OpenEpisode, decision: Decision) -> str:
+        if not _is_written(decision):
             return decision.action
-        pieces = self.policy.pieces(decision.tokens)
-        return Reply(decision.action, decision.tokens, pieces, decision.finished, self.policy.continues_text)
+        return Reply(
+            decision.action,
+            decision.tokens,
+            self.policy.pieces(decision.tokens),
+            decision.finished,
+            self.policy.continues_text,
+            # An expert's action is text, in which `Reply` finds the calls.
+            Parsed(copy.deepcopy(decision.as_message), decision.broken_calls) if decision.logprobs else None,
+            replace(self.origin(), seed=episode.history.seed, date=self.policy.date),
+        )
+
+
+def _is_written(decision: Decision) -> bool:
+    return decision.choice is None and bool(decision.options)

@@ -1,5 +1,6 @@
 """Where an update's episodes come from: fixed segments, whole episodes in groups, or a replay buffer."""
 
+import itertools
 import json
 import random
 from abc import ABC, abstractmethod
@@ -73,9 +74,13 @@ class Segments(Source):
     def collect(self, update: int) -> Batch:
         starts = {index: len(episode.steps) for index, episode in self.open.items()}
         parts: list[tuple[OpenEpisode, int]] = []
-        for _ in range(self.config.algorithm.steps):
-            self._start_idle_environments()
-            playing = [self.open[index] for index in sorted(self.open)]
+        for number in itertools.count():
+            if is_within := number < self.config.algorithm.steps:
+                self._start_idle_environments()
+            # An episode that a resume could not replay is played to its end, so that no checkpoint holds it.
+            playing = [each for _, each in sorted(self.open.items()) if is_within or not each.replayable]
+            if not playing:
+                break
             self.runner.step(playing, self.runner.act(playing))
             parts += [(self.open.pop(e.index), starts.pop(e.index, 0)) for e in playing if e.stop != "open"]
         ended = [episode.episode() for episode, _ in parts]

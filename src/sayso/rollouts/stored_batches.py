@@ -33,8 +33,8 @@ def batch_from_json(content: Json) -> Batch:
     """Read back what `batch_to_json` gave."""
 
     def step(stored: Json, decision: Decision) -> Step:
-        view, rewards = _view(stored["view"]), tuple(stored["token_rewards"])
-        return Step(**stored | {"view": view, "decision": decision, "token_rewards": rewards})
+        tupled: Json = {name: tuple(stored[name]) for name in ("token_rewards", "pieces")}
+        return Step(**stored | tupled | {"view": _view(stored["view"]), "decision": decision})
 
     steps = list(map(step, content["steps"], decisions_from_json(content["decisions"])))
 

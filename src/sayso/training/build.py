@@ -12,6 +12,7 @@ from sayso.config.schema import Config
 from sayso.distributed.group import Group
 from sayso.errors import UsageError, blame
 from sayso.policies.base import Policy
+from sayso.rollouts.checks import check_conversations
 from sayso.rollouts.datasets import RewardedDataset
 from sayso.rollouts.runner import RolloutRunner
 from sayso.rollouts.sources import Segments, Source
@@ -44,7 +45,8 @@ def check_algorithm(config: Config, algorithm: Algorithm) -> None:
         return
     # A source of the user's own may read data.path in its own way.
     if algorithm.imitates or algorithm.source is RewardedDataset or config.algorithm.clone_updates:
-        read_transcripts(config.data, needs_rewards=algorithm.source is RewardedDataset)
+        rows = read_transcripts(config.data, needs_rewards=algorithm.source is RewardedDataset)
+        check_conversations(config, rows)
     elif ":" not in name or isinstance(algorithm.source, str):
         raise UsageError(f"{name} does not read data.path. Use sft, ilql or algorithm.clone_updates.")
 

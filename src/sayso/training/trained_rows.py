@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from sayso.chat.messages import TextOrMessages
 from sayso.config.schema import ModelConfig
 from sayso.config.values import digest
 from sayso.envs.contract import View, problem_key
@@ -20,7 +21,7 @@ CHOSE_BEST = "validation_rows.txt"
 _OPENING_WORDS = 8
 
 
-def row_digest(prompt: str) -> str:
+def row_digest(prompt: TextOrMessages) -> str:
     return digest(problem_key(prompt))[:10]
 
 
@@ -28,6 +29,8 @@ def data_digests(rows: Iterable[Transcript]) -> Iterator[str]:
     """The digests of a data set's prompts. Any short opening of a plain text may serve as a prompt."""
     for turn in (turn for row in rows for turn in row.turns):
         yield row_digest(turn.view.observation or turn.action)
+        if turn.view.messages:  # with its system message
+            yield row_digest(turn.view.messages)
         if not turn.view.observation:
             for word in itertools.islice(re.finditer(r"\w+", turn.action), _OPENING_WORDS):
                 yield row_digest(turn.action[: word.end()])
@@ -51,7 +54,7 @@ def write(folder: Path, digests: set[str], name: str = FILE) -> None:
 
 def note_validation(folder: Path, views: Iterable[View]) -> None:
     """Add the held-out rows among these first views to those that chose the run's best checkpoint."""
-    rows = {row_digest(view.observation) for view in views if view.info.get("held_out") is True}
+    rows = {row_digest(view.prompt) for view in views if view.info.get("held_out") is True}
     write(folder, rows | _read(folder / CHOSE_BEST), CHOSE_BEST)
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from sayso.algorithms.base import Algorithm
 from sayso.config.schema import Config
 from sayso.distributed.group import Group
-from sayso.envs.contract import VALIDATION_SEEDS
+from sayso.envs.contract import VALIDATION_SEEDS, Origin
+from sayso.envs.tools import JOURNAL
 from sayso.policies.base import Policy
 from sayso.rollouts.datasets import check_problems_fit
 from sayso.rollouts.environments import Environments
@@ -55,7 +56,7 @@ class Trainer:
     ) -> None:
         def open_runner(count: int) -> RolloutRunner:
             envs = Environments(config.env, count, actor_group, config.distributed.timeout)
-            return RolloutRunner(self.actor, resources.enter_context(closing(envs)))
+            return RolloutRunner(self.actor, resources.enter_context(closing(envs)), origin=self._origin)
 
         self.config = config
         self.policy = policy
@@ -74,6 +75,7 @@ class Trainer:
             "prompts": self.runner.envs.fingerprint(),
         }
         self.update = 0  # completed so far
+        self.playing = 0  # the update for which episodes are being played
         self.steps = 0
         self.best: dict[str, Any] | None = None
         self.keeps_copy = keeps_copy(policy, config.checkpoint)
@@ -118,7 +120,7 @@ class Trainer:
         return played, self._learn(played.batch)
 
     def _play(self, update: int, steps_before: int) -> Played:
-        source = self._stage(update).source
+        source, self.playing = self._stage(update).source, update
         with self._timed("time_rollout"), self.actor.frozen():
             batch = source.collect(update)
         steps, expert_plays = steps_before + batch.steps, source.runner.expert and not self.actor.is_expert
@@ -133,6 +135,9 @@ class Trainer:
     def _hand_over(self) -> None:
         """Give the present weights to whatever plays with a copy of them."""
 
+    def _origin(self) -> Origin:
+        return Origin(self.playing, self.config.updates, str(self.folder.path.absolute() / JOURNAL))
+
     def _stage(self, update: int) -> Stage:
         return [stage for stage in self.stages if stage.start <= update][-1]
 
@@ -146,6 +151,7 @@ class Trainer:
         if not settings.every or self.update % settings.every:
             return {}
         self._hand_over()
+        self.playing = self.update
         played = evaluation.play(self.eval_runner(), VALIDATION_SEEDS, settings.episodes, self.config.seed)
         found = evaluation.summarise(played)
         # After a change of eval.episodes the levels are others, and the old best cannot be compared.
@@ -204,6 +210,7 @@ class Trainer:
             self.unsaved = Snapshot(self._state(), *tensors)
             if save:
                 self._save(self.unsaved)
+                (self.folder.path / JOURNAL).unlink(missing_ok=True)
 
     def _checkpoint_due(self) -> bool:
         settings = self.config.checkpoint

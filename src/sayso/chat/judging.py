@@ -1,0 +1,41 @@
+"""A prompt with its reply, as a reward model reads it both when it is trained and when it judges."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sayso.chat.conversation import Conversation
+from sayso.chat.messages import Schema, TextOrMessages, as_messages, joined, text_of
+from sayso.chat.template import ChatTemplate
+from sayso.chat.tokens import Ids
+
+
+def judged_ids(
+    tokenizer: Any,
+    template: ChatTemplate | None,
+    prompt: TextOrMessages,
+    reply: TextOrMessages,
+    tools: Sequence[Schema] = (),
+    window: int | None = None,
+) -> Ids:
+    """The ids of the two in the chat template, or as one text without it. A `window` cuts from the left."""
+    if template is None:
+        adjoins = isinstance(prompt, str) and isinstance(reply, str) and getattr(reply, "adjoins", True)
+        text = text_of(prompt) + ("" if adjoins or not prompt else " ") + text_of(reply)
+        found = tokenizer(text, return_special_tokens_mask=True, verbose=False)
+        return _cut(tuple(found["input_ids"]), [*found["special_tokens_mask"], 0].index(0), window)
+    encode = template.speller.encode
+    if isinstance(prompt, str) and template.is_rendered(prompt):
+        ending = template.end_text + template.ending.tail
+        return _cut(encode(template.with_one_bos(prompt) + text_of(reply) + ending), 1, window)
+    messages = joined(as_messages(prompt) if prompt else [], as_messages(reply, "assistant"))
+    conversation = Conversation(messages, tools)
+    ids = encode(template.whole(conversation))
+    if window is None or len(ids) <= window:
+        return ids
+    shorter = conversation.shortened(lambda each: len(encode(template.whole(each))) <= window, "left")
+    return encode(template.whole(shorter))
+
+
+def _cut(ids: Ids, kept: int, window: int | None) -> Ids:
+    """The first `kept` ids, and as many of the last as fit. The end is the reply, which is being judged."""
+    return ids if window is None or len(ids) <= window else ids[:kept] + ids[kept - window :]
