@@ -13,4 +13,7 @@
 #SBATCH --requeue
 
 export OMP_NUM_THREADS="$SLURM_CPUS_PER_TASK"
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit sayso train "$@"
+# Worker 0 saves after the others have exited, so Slurm must not kill it then. sayso ends a failed run itself.
+# Without on_interrupt, a large model keeps no copy of its last update to save.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=0 \
+    sayso train "$1" checkpoint.on_interrupt=true "${@:2}"

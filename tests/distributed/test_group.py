@@ -54,6 +54,36 @@ def test_srun_describes_a_rank(environment, monkeypatch):
     assert find_rank_info() == RankInfo(rank=9, size=11, local_rank=0, local_size=1, host="head", port=99)
 
 
+@pytest.mark.parametrize(
+    ("visible", "per_task"),
+    [
+        (["0,1,2,3"] * 4, None),
+        (["0,1,2,3"] * 4, "1"),  # --gpu-bind=none
+        (["0", "1", "2", "3"], None),  # --gpu-bind=single:1
+        (["0,1", "0,1", "2,3", "2,3"], None),  # --gpu-bind=closest
+        (["0,1", "2,3", "4,5", "6,7"], "a100:2"),
+    ],
+)
+def test_each_task_of_srun_gets_its_own_gpu_however_they_are_bound(
+    environment, monkeypatch, visible, per_task
+):
+    environment.update(SRUN, MASTER_ADDR="head", SLURM_NODEID="0")
+    environment.update({"SLURM_GPUS_PER_TASK": per_task} if per_task else {})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(visible[0].split(",")))
+    taken = set()
+    for task, seen in enumerate(visible):
+        environment.update(SLURM_LOCALID=str(task), CUDA_VISIBLE_DEVICES=seen)
+        taken.add(seen.split(",")[torch.device(Group(find_rank_info(), None, None).devices()).index])
+    assert len(taken) == 4
+
+
+@pytest.mark.parametrize(("terminal", "is_worker"), [("/dev/pts/0", False), (None, True)])
+def test_a_shell_from_srun_is_no_worker_but_its_steps_are(environment, monkeypatch, terminal, is_worker):
+    environment.update(SRUN, SLURM_PTY_PORT="44263", SLURM_TASK_PID="0")
+    monkeypatch.setattr(psutil.Process, "terminal", lambda _: terminal)
+    assert launched() == is_worker
+
+
 @pytest.mark.parametrize(("given", "kept_by_agent"), [({}, "False"), ({AGENT_STORE: "True"}, "True")])
 def test_a_launched_script_has_someone_to_keep_its_store(environment, monkeypatch, given, kept_by_agent):
     environment.update(SRUN, MASTER_ADDR="127.0.0.1", **given)

@@ -20,7 +20,7 @@ from sayso.distributed.group import join
 from sayso.distributed.launch import run_workers
 from sayso.distributed.parallel import load_parallel, parallelize
 from sayso.distributed.tensors import copy_into, full_tensor, local_part
-from sayso.model import scoring
+from sayso.model import memory, scoring
 
 pytestmark = pytest.mark.slow
 WORKERS = 3
@@ -181,6 +181,30 @@ def run_details(group):
     stats = lm.update(CONTEXTS, CANDIDATES, loss_of, lm.optimizer(lr=0))
     rough = torch.cat(lm.score(CONTEXTS, CANDIDATES)) - torch.cat(plain_scores(model_of("gpt2"))).detach()
     found["bfloat16"] = rough.abs().max().item(), stats["skipped"], {p.dtype for p in lm.parameters()}
+    return found | sharded_sampling(group)
+
+
+def sharded_sampling(group):
+    """With room for a whole copy and without: the samples, the copies made, and the passes over shards."""
+    found = {}
+    for name, model in {"t5": partial(model_of, "t5"), "hybrid": partial(families.build, "lfm2")}.items():
+        lm, twin = load_parallel(group, model(), **SHARD)[0], sayso.load(model(), precision="float32")
+
+        def sample(policy, calls):
+            with policy.frozen():
+                policy.score(CONTEXTS[:2], CANDIDATES[:2])
+                rows = [policy.generate(CONTEXTS[:2], 3, n=2, seed=3, end_tokens=[]) for _ in range(calls)]
+            return [sample.logprobs for row in rows[-1] for sample in row]
+
+        for room in (1e9, 2e4):
+            passes = []
+            with (
+                mock.patch.object(memory, "available", return_value=room),
+                mock.patch.object(lm.network, "with_model", wraps=lm.network.with_model) as copies,
+                lm.network.register_forward_hook(lambda *_, passes=passes: passes.append(1)),
+            ):
+                found["samples", name, room] = sample(lm, 2), sample(twin, 1)
+            found["gathering", name, room] = copies.call_count, len(passes) > 2
     return found
 
 
@@ -239,6 +263,14 @@ def test_shards_add_up_to_one_model(results, case):
 def test_sharded_workers_stay_in_step(results, what):
     for worker in results:
         torch.testing.assert_close(*worker["details"][what], atol=1e-4, rtol=1e-4 * ("shards" not in what))
+
+
+@pytest.mark.parametrize("name", ["t5", "hybrid"])
+@pytest.mark.parametrize(("room", "gathering"), [(1e9, (1, False)), (2e4, (0, True))])
+def test_shards_are_gathered_once_for_sampling_if_they_fit(results, name, room, gathering):
+    for worker in results:
+        torch.testing.assert_close(*worker["details"]["samples", name, room], atol=1e-4, rtol=0)
+        assert worker["details"]["gathering", name, room] == gathering
 
 
 def test_shards_compute_in_bfloat16_and_keep_float32(results):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sayso.model import load
-from sayso.model.packing.hf_forward import patched
+from sayso.model.packing.patching import patched
 
 ACTIONS = [[5, 6], [7]]
 

@@ -1,7 +1,9 @@
+import json
 from functools import partial
 
 import accelerate
 import families
+import huggingface_hub
 import oracle
 import pytest
 import tiny
@@ -9,7 +11,7 @@ import torch
 import transformers
 
 from sayso import UsageError
-from sayso.model import ValueHead, check_source, devices, load
+from sayso.model import ValueHead, check_source, devices, load, loading
 
 BATCH = [[1, 2, 3, 4], [1, 2, 9]], [[[5, 6], [7]], [[0, 8]]]
 
@@ -75,6 +77,7 @@ def test_a_folders_own_code_runs_only_when_trusted(tmp_path, tok):
         ({"lora": {"targets": ["nothing"]}}, "nothing"),
         ({"train_blocks": 3}, "2 blocks"),
         ({"quantize": "nf4"}, "name or folder"),
+        ({"revision": "v1"}, "name or folder"),
         ({"device": "cuda:99"}, "no device 'cuda:99'.*cpu"),
     ],
 )
@@ -173,3 +176,62 @@ def test_the_layout_is_probed_without_tf32_which_then_comes_back(tok, request):
     model.transformer.h[0].register_forward_hook(lambda *_: seen.add(matmul.fp32_precision))
     load(model, precision="float32")
     assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")
+
+
+@pytest.fixture
+def offline_hub(tmp_path, monkeypatch, tok):
+    """A cache that holds two revisions of own/model, whose weights have the seeds 0 and 1."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    home = tmp_path / "models--own--model"
+    (home / "refs").mkdir(parents=True)
+    for seed, revision in enumerate(("main", "v1")):
+        (home / "refs" / revision).write_text(str(seed) * 40)
+        tiny.save(home / "snapshots" / (str(seed) * 40), tiny.gpt2(tok, seed), tok)
+
+
+def test_a_revision_is_loaded_and_its_adapter_remembers_it(offline_hub, tmp_path, tok):
+    lm = load("own/model", revision="v1", precision="float32", lora={"rank": 1})
+    lm.model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    for name, seed in (("own/model", 0), ("own/model@v1", 1), (tmp_path / "adapter", 1)):
+        found = load(name, precision="float32").score(*BATCH)
+        oracle.assert_same_scores(found, oracle.scores(tiny.gpt2(tok, seed), *BATCH))
+    with pytest.raises(UsageError, match="is a folder"):
+        load(tmp_path / "adapter", revision="v1")
+    with pytest.raises(UsageError, match=r"own/model@v2.*HF_HUB_OFFLINE"):
+        load("own/model", revision="v2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mistral3", "qwen3_vl", "qwen3_5"])
+def test_a_multimodal_checkpoint_loads_by_name_and_trains_its_text_part(tmp_path, family):
+    model = families.build_multimodal(family)
+    model.save_pretrained(tmp_path)
+    for lora in (None, {"rank": 1}):
+        lm = load(tmp_path, precision="float32", lora=lora)
+        assert lm.layout == "tree"
+        oracle.assert_same_scores(lm.score(*BATCH), oracle.scores(model, *BATCH))
+        lm.backward(*BATCH, lambda out, _: (out.scores[0].sum(), 1))
+        assert all(weight.grad is not None for weight in lm.parameters() if weight.requires_grad)
+        sample = lm.generate([[1, 2]], 3, seed=0)[0][0]
+        oracle.assert_same_scores(sample.logprobs, oracle.token_logprobs(model, [1, 2], sample.tokens))
+
+
+@pytest.mark.parametrize(
+    ("method", "lora", "expected"),
+    [
+        ("fp8", None, "device_map"),
+        ("mxfp4", None, "device_map"),
+        ("mxfp4", {"rank": 1}, "quantization_config"),
+    ],
+)
+def test_a_stored_quantisation_is_placed_as_it_is_read_or_widened_to_train(
+    tmp_path, tok, monkeypatch, method, lora, expected
+):
+    config = tiny.gpt2(tok).config.to_dict() | {"quantization_config": {"quant_method": method}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    asked = {}
+    monkeypatch.setattr(loading.hub, "read_model", lambda *_, **given: asked.update(given) or tiny.gpt2(tok))
+    load(tmp_path, device="cpu", lora=lora)
+    assert list(asked) == [expected]
+    assert asked[expected].dequantize if lora else asked[expected] == {"": torch.device("cpu")}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sayso import UsageError
 from sayso.model import ValueHead, load, scoring
-from sayso.model.packing.hf_forward import patched
+from sayso.model.packing.patching import patched
 
 CONTEXTS = [[1, 2, 3, 4], [1, 2, 3, 4, 5, 6, 7], [9, 0], [1, 2, 3, 4]]
 CANDIDATES = [[[5, 6], [5, 7, 8], [0]], [[3]], [[4, 4, 4], [2]], [[9, 9]]]

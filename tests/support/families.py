@@ -107,6 +107,17 @@ def build(family, **changes):
     return model
 
 
+def build_multimodal(family):
+    """A model with a vision tower, as a checkpoint of this family holds it."""
+    settings = _small_settings(transformers.CONFIG_MAPPING[family]())
+    settings["text_config"] |= CHANGES.get(f"{family}_text", {})
+    settings["vision_config"] |= {"depth": 1, "out_hidden_size": 32, "deepstack_visual_indexes": []}
+    torch.manual_seed(0)
+    return transformers.AutoModelForImageTextToText.from_config(
+        transformers.CONFIG_MAPPING[family](**settings)
+    )
+
+
 def check(model):
     """Compare scores, gradients, stored keys and sampling with the oracle. Give the layout."""
     lm = load(model, precision="float32", device="cpu")

@@ -21,9 +21,11 @@ from sayso.distributed.fsdp_sync import lockstep_of
 from sayso.distributed.group import Group
 from sayso.distributed.ranks import LOOPBACK, network_variables
 from sayso.distributed.rendezvous import backend
-from sayso.distributed.tensors import copy_from_main, is_sharded, local_part
+from sayso.distributed.tensors import copy_from_main, full_tensor, is_sharded, local_part
 from sayso.errors import UsageError
+from sayso.model import memory
 from sayso.model.packing.network import Network
+from sayso.model.packing.tree import Tree
 from sayso.model.parallel import Parallel, divide_gradients, local_calls
 
 
@@ -53,6 +55,7 @@ class Fsdp(DataParallel):
         self.device, self.reshard, self.offload = device, reshard, offload
         self.meta_model = meta_copy(model)  # from before sharding, which changes the modules' classes
         self._lockstep = lockstep_of(group)
+        self._copies: dict[Network, Network] | None = None  # inside frozen(), what `for_sampling` gave
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)  # FSDP computes on the current one
         if not dist.is_initialized():  # one worker that offloads
@@ -79,6 +82,47 @@ class Fsdp(DataParallel):
             )
         with local_calls(), self._lockstep.session():
             yield
+
+    @contextmanager
+    def frozen(self, prefixes: bool) -> Iterator[None]:
+        outer = self._copies
+        self._copies = {} if outer is None else outer
+        try:
+            with super().frozen(prefixes):
+                yield
+        finally:
+            self._copies = outer
+
+    def for_sampling(self, network: Network) -> Network:
+        """A whole copy where every rank has room for one, since shards are gathered again for each token."""
+        copies = {} if self._copies is None else self._copies
+        # Inside a session, the other ranks may not make this call.
+        if network not in copies and not self._lockstep.in_session:
+            copies[network] = self._whole_copy(network) or network
+        return copies.get(network, network)
+
+    @torch.no_grad()
+    def _whole_copy(self, network: Network) -> Network | None:
+        lowered = {
+            id(weight)
+            for block in network.model_parts.blocks
+            for weight in block.parameters()
+            if network.runner.precision == "bfloat16" and weight.dim() > 1 and weight.is_floating_point()
+        }
+        shards = dict(network.model.named_parameters())
+        types = {name: torch.bfloat16 if id(p) in lowered else p.dtype for name, p in shards.items()}
+        size = sum(shard.numel() * types[name].itemsize for name, shard in shards.items())
+        sharers = self.group.info.local_size if self.device.type == "cpu" else 1
+        # The other half is for keys and values.
+        if not all(self.group.gather(size <= memory.available(self.device) / sharers / 2)):
+            return None
+        model = meta_copy(self.meta_model).requires_grad_(False).eval()
+        with self.group.exchange():
+            fill(model, {name: full_tensor(p.to(types[name]), self.device) for name, p in shards.items()})
+        whole = network.with_model(model.to(self.device))
+        whole.heads = network.heads
+        whole(Tree([whole.line((0,), ())]), len)  # an encoder must have run once before cached sources serve
+        return whole
 
     def backward(self, total: Tensor | None) -> None:
         self._lockstep.backward(total)

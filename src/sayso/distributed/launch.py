@@ -44,6 +44,7 @@ CAUSE_WAIT = 2.0  # after a lost connection, for the failure that caused it
 STOPPED_LIMIT = 10.0  # how long a worker may stay stopped by a signal
 GRACE_TO_SAVE = 25.0  # between Ctrl-C or SIGTERM and the kill; a second Ctrl-C cuts it short
 GRACE_AFTER_FAILURE = 10.0
+SLOW_DISK = 100e6  # bytes a second. A worker gets more than the grace if its memory takes longer to write.
 
 # A worker finds sayso where its launcher did, even if that folder is not on its own path.
 _SOURCE_ROOT = str(Path(__file__).parents[2])
@@ -152,6 +153,12 @@ class Worker:
         cause = f"was killed by {signal.Signals(-status).name}"
         return Failure("ended", f"Worker {self.rank} {cause}.{hint}", 128 - status)
 
+    def time_to_save(self) -> float:
+        """How long a slow disk takes to write all that the worker holds, which bounds a checkpoint."""
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.process.pid).memory_info().rss / SLOW_DISK
+        return 0
+
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
@@ -238,12 +245,13 @@ class WorkerGroup:
         return not busy and {getattr(each.result(), "kind", None) for each in answered} <= {"usage", "raised"}
 
     def stop(self, number: int = signal.SIGTERM, grace: float = 0) -> None:
-        """Kill the workers. With `grace`, first send them a signal and give them that long to save."""
+        """Kill the workers. With `grace`, first send them a signal, and give them that or more to save."""
         try:
-            deadline, saving = time.monotonic() + grace, set(self._workers if grace else ())
+            started, saving = time.monotonic(), set(self._workers if grace else ())
             for each in saving:
                 each.process.send_signal(number)
-            while saving and time.monotonic() < deadline:
+            while saving and time.monotonic() - started < grace:
+                grace = max(grace, *(each.time_to_save() for each in saving))
                 wait([each.answer for each in saving], POLL)
                 # A worker that has answered has nothing left to save, and others may be waiting for it.
                 for each in [each for each in saving if each.answer.done() or each.has_exited()]:

@@ -22,6 +22,7 @@ from sayso.distributed.pickling import pack
 from sayso.distributed.pool_worker import Held, serve
 from sayso.errors import SaysoError, UsageError
 from sayso.model import Generation, Output, check_source, load
+from sayso.model.hub import at_revision
 from sayso.model.sampling import Seed
 from sayso.model.types import Candidates, LossFunction, Text
 
@@ -48,7 +49,8 @@ def pool(
     if isinstance(model, str | os.PathLike):
         if os.path.isfile(os.path.join(model, "episodes.jsonl")):
             raise UsageError(f"{model} is a run folder. Export it with `sayso export`, and pool the export.")
-        check_source(model, trust_remote_code=load_arguments.get("trust_remote_code", False))
+        name = at_revision(model, load_arguments.get("revision"))
+        check_source(name, trust_remote_code=load_arguments.get("trust_remote_code", False))
     client = Client(workers, timeout)
     held = client.new_handle()
     try:

@@ -39,7 +39,7 @@ class RankInfo:
 
 def launched() -> bool:
     """Whether sayso's launcher, torchrun or srun started this process as a worker."""
-    return _by_torchrun() or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    return _by_torchrun() or (int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not _in_slurm_shell())
 
 
 def find_rank_info() -> RankInfo:
@@ -82,6 +82,13 @@ def _by_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def _in_slurm_shell() -> bool:
+    """Whether this is a command typed into `srun --pty bash`, which the step's other tasks do not run."""
+    is_task = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
+    # A step that is started from that shell inherits the variable, but has no terminal.
+    return "SLURM_PTY_PORT" in os.environ and not is_task and psutil.Process().terminal() is not None
+
+
 def _from_torchrun() -> RankInfo:
     env = os.environ
     local_rank = int(env.get("LOCAL_RANK", 0))
@@ -95,12 +102,20 @@ def _from_slurm() -> RankInfo:
     # "4(x2),3" means four tasks on each of two nodes, and three on the next.
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
     tasks = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
-    local = (int(env["SLURM_LOCALID"]), tasks[int(env["SLURM_NODEID"])])
-    if "SLURM_GPUS_PER_TASK" in env:  # each task then sees its own GPUs only
-        local = (0, 1)
+    sharers = _tasks_with_my_gpus(tasks[int(env["SLURM_NODEID"])])
+    local = (int(env["SLURM_LOCALID"]) % sharers, sharers)
     host = env.get("MASTER_ADDR") or (LOOPBACK if len(tasks) == 1 else _first_slurm_node())
     port = int(env.get("MASTER_PORT") or 20000 + int(env["SLURM_JOB_ID"]) % 10000)
     return RankInfo(int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), *local, host, port)
+
+
+def _tasks_with_my_gpus(tasks: int) -> int:
+    """How many of a node's tasks see this one's GPUs. That depends on --gpu-bind."""
+    each = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # a count, or "type:count"
+    if not (visible := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        return 1 if each else tasks
+    sharers = max(len(visible.split(",")) // int(each or 1), 1)
+    return min(sharers, tasks)
 
 
 def _first_slurm_node() -> str:

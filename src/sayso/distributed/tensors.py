@@ -32,12 +32,12 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
-def full_tensor(tensor: Any) -> Tensor:
-    """The whole tensor, without its graph. A plain one is not copied; a sharded one arrives on the CPU."""
+def full_tensor(tensor: Any, device: torch.device | str = "cpu") -> Tensor:
+    """The whole tensor, without its graph. A plain one is not copied; a sharded one arrives on `device`."""
     if not is_sharded(tensor):
         return tensor.detach()
     # An offloaded shard lies on the CPU, while its mesh exchanges on the GPU.
-    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor().cpu()
+    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor().to(device)
 
 
 def copy_into(tensor: Any, full: Tensor) -> None:

@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import logging
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,13 +12,15 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from sayso.errors import UsageError, suggest
 from sayso.importing import import_extra
-from sayso.model.hub import reading
-from sayso.model.packing.hf_forward import Runner, patched
+from sayso.model.hub import Name, auto_class, locate, reading
+from sayso.model.packing.hf_forward import Runner
 from sayso.model.packing.model_parts import ModelParts, blocks_of
+from sayso.model.packing.patching import patched
 
 Layers = dict[str, list[nn.Module]]  # an adapter's layers, by the name that the user knows them by
 
@@ -78,6 +81,12 @@ def lora_config(model: Any, lora: Lora) -> Any:
     )
 
 
+def saved_adapter(model: Any, name: Name) -> Any:
+    """The model with a saved adapter, which goes on training."""
+    repository, revision = locate(name)
+    return import_peft().PeftModel.from_pretrained(model, repository, revision=revision, is_trainable=True)
+
+
 def _has_conv1d(model: nn.Module) -> bool:
     """Whether the model has GPT-2's linear layers, which keep their weights transposed."""
     return any(type(module).__name__ == "Conv1D" for module in model.modules())
@@ -87,7 +96,17 @@ def _default_targets(model: Any) -> str | list[str]:
     # Mamba's mixer reads some of its layers' weights directly, which would bypass their adapters.
     if any(hasattr(module, "A_log") and hasattr(module, "in_proj") for module in model.modules()):
         return ["in_proj", "x_proj", "q_proj", "k_proj", "v_proj", "o_proj"]
+    if auto_class(model.config) is transformers.AutoModelForImageTextToText:
+        return _text_layers(model)
     return "all-linear"
+
+
+def _text_layers(model: Any) -> str:
+    """A pattern for the linear layers of a multimodal model's decoder. Its vision tower has like names."""
+    decoder = ModelParts(model).decoder
+    prefix = next(name for name, module in model.named_modules() if module is decoder)
+    kinds = {name.rpartition(".")[2] for name, m in decoder.named_modules() if isinstance(m, nn.Linear)}
+    return rf"{re.escape(prefix)}\..*\.({'|'.join(sorted(kinds))})"
 
 
 @contextmanager
@@ -189,6 +208,12 @@ def _require_called(model: Any, layers: Layers) -> None:
 
 def require_trainable_adapter(model: Any) -> None:
     """Refuse to train a model whose adapter is frozen, disabled or merged, unless its own matrices train."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    if getattr(model, "is_quantized", False) and quantizer and not quantizer.is_trainable:
+        raise UsageError(
+            "This model is stored in a quantisation that has no backward pass, so it would not train. "
+            "Load it by name with lora, or dequantised."
+        )
     if not (adapters := set(getattr(model, "peft_config", ()))):
         return
     trained = [(set(name.split(".")), p) for name, p in model.named_parameters() if p.requires_grad]
@@ -231,7 +256,8 @@ def _dequantized(model: Any) -> Any:
     """A float32 copy of a quantised model and its adapter."""
     peft, base = import_peft(), ModelParts(model).base
     with reading("model", base.name_or_path):
-        plain = type(base).from_pretrained(base.name_or_path, dtype=torch.float32)
+        commit = getattr(base.config, "_commit_hash", None)
+        plain = type(base).from_pretrained(base.name_or_path, revision=commit, dtype=torch.float32)
     if model is not base:
         config = copy.deepcopy(model.active_peft_config)
         config.fan_in_fan_out = _has_conv1d(plain)
@@ -263,6 +289,13 @@ def freeze_below(model_parts: ModelParts, count: int) -> None:
     for parameter in model_parts.base.parameters():
         if id(parameter) not in kept:
             parameter.requires_grad_(False)
+
+
+def freeze_all_but_text(model_parts: ModelParts) -> None:
+    """Freeze the parts of a multimodal model that no text reaches."""
+    used = {*model_parts.decoder.parameters(), *model_parts.base.get_output_embeddings().parameters()}
+    for parameter in set(model_parts.base.parameters()) - used:
+        parameter.requires_grad_(False)
 
 
 def freeze_vocabulary(model_parts: ModelParts) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sayso.errors import UsageError
+from sayso.model import memory
 from sayso.model.parallel import Parallel, divide_gradients
 from sayso.model.types import Loss
 
@@ -94,7 +95,7 @@ class GradientStep:
         divide_gradients(trained, divisor)
         norm = self.parallel.gradient_norm(trained)
         if math.isfinite(norm):
-            with self.parallel.stepping():
+            with memory.explained("the optimiser's state does not fit"), self.parallel.stepping():
                 if self.max_norm is not None and norm > self.max_norm:
                     nn.utils.clip_grads_with_norm_(trained, self.max_norm, torch.tensor(norm), foreach=False)
                 self.optimizer.step()
@@ -110,7 +111,7 @@ class GradientStep:
         touched = list(dict.fromkeys([*trained, *self._reachable.values()]))
         earlier = take_gradients(touched)
         try:
-            with parallel.session(trains=True), torch.enable_grad():
+            with memory.explained("a pass does not fit"), parallel.session(trains=True), torch.enable_grad():
                 yield
             sums: Sums = {}
             for share in parallel.gather(self._sums):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import is_offline_mode
 from safetensors import SafetensorError
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
@@ -49,31 +50,60 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
     return "we will NOT tie them" not in record.getMessage()
 
 
-def _find(name: str, file: str) -> str | None:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+def at_revision(name: Name, revision: str | None) -> Name:
+    """A hub name with its branch, tag or commit, as "name@revision", which all functions here take."""
+    if revision is None:
+        return name
+    if os.path.isdir(name):
+        raise UsageError(f"revision is for a model on the hub, but {os.fspath(name)!r} is a folder.")
+    return f"{os.fspath(name)}@{revision}"
+
+
+def locate(name: Name) -> tuple[str, str | None]:
+    """The folder or hub name, and the revision. No hub name has an @ of its own."""
+    name = os.fspath(name)
+    repository, _, revision = (name, "", "") if os.path.exists(name) else name.partition("@")
+    return repository, revision or None
+
+
+def find(name: Name, file: str) -> str | None:
+    """The local path of one of a model's files, or None if it has no such file."""
+    repository, revision = locate(name)
+    return cached_file(repository, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def read(kind: Any, name: Name, **options: Any) -> Any:
+    repository, revision = locate(name)
+    return kind.from_pretrained(repository, revision=revision, **options)
 
 
 def adapter_base(name: Name) -> str | None:
     """The model that a saved adapter was trained on, or None if `name` holds a whole model."""
     name = os.fspath(name)
     with reading("model", name):
-        if not os.path.isdir(name) and (name.count("/") > 1 or name.startswith((".", "/", "~"))):
+        if not os.path.isdir(name) and (locate(name)[0].count("/") > 1 or name.startswith((".", "/", "~"))):
             raise UsageError(f"Cannot load the model {name!r}: there is no such folder.")
-        if _find(name, "config.json"):
+        if find(name, "config.json"):
             return None
-        file = _find(name, "adapter_config.json")
-        base = file and json.loads(Path(file).read_text()).get("base_model_name_or_path")
+        file = find(name, "adapter_config.json")
+        config = json.loads(Path(file).read_text()) if file else {}
+    base = config.get("base_model_name_or_path")
     if file and not base:
         raise UsageError(f"The adapter {name!r} names no base model. Give the model, and this as adapter.")
-    if not base:
-        raise UsageError(f"Cannot load the model {name!r}: no such folder or hub model has a config.json.")
-    return base
+    if base:
+        return base if os.path.isdir(base) else os.fspath(at_revision(base, config.get("revision")))
+    cause = "no such folder or hub model has a config.json, or the hub cannot be reached"
+    if os.path.isdir(name):
+        cause = "the folder has no config.json"
+    elif is_offline_mode():
+        cause = "it is neither a folder nor in the cache, and HF_HUB_OFFLINE forbids a download"
+    raise UsageError(f"Cannot load the model {name!r}: {cause}.")
 
 
 def check_adapter(name: Name) -> None:
     with reading("adapter", name):
         for file in ("adapter_config.json", "adapter_model.safetensors"):
-            if not _find(os.fspath(name), file):
+            if not find(name, file):
                 raise UsageError(f"Cannot load the adapter {os.fspath(name)!r}: it has no {file}.")
 
 
@@ -81,8 +111,8 @@ def check_source(name: Name, *, trust_remote_code: bool = False) -> Any:
     """Raise UsageError unless `name` is a language model or an adapter of one. Return the model's config."""
     source = adapter_base(name) or name
     with reading("model", source):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
-    if type(config) not in _auto_class(config)._model_mapping and not hasattr(config, "auto_map"):
+        config = read(transformers.AutoConfig, source, trust_remote_code=trust_remote_code)
+    if type(config) not in auto_class(config)._model_mapping and not hasattr(config, "auto_map"):
         raise UsageError(
             f"{os.fspath(name)!r} is a {config.model_type} model, "
             "not a causal or encoder-decoder language model."
@@ -90,10 +120,13 @@ def check_source(name: Name, *, trust_remote_code: bool = False) -> Any:
     return config
 
 
-def _auto_class(config: Any) -> Any:
-    return (
-        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    )
+def auto_class(config: Any) -> Any:
+    """The class that loads this family. Some that also read images have no class for text alone."""
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    causal, multimodal = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
+    is_multimodal = type(config) in multimodal._model_mapping and "text_config" in config.sub_configs
+    return multimodal if is_multimodal and type(config) not in causal._model_mapping else causal
 
 
 def read_model(
@@ -103,20 +136,20 @@ def read_model(
     options |= {"dtype": dtype, "trust_remote_code": trust_remote_code}
     with reading("model", name):
         if not pretrained:
-            return _auto_class(config).from_config(config, **options).eval()
-        if not trust_remote_code and not any(_find(os.fspath(name), file) for file in _WEIGHT_FILES):
+            return auto_class(config).from_config(config, **options).eval()
+        if not trust_remote_code and not any(find(name, file) for file in _WEIGHT_FILES):
             raise UsageError(
                 f"Cannot load the model {os.fspath(name)!r}: it has no model.safetensors. "
                 "Pickled weights (pytorch_model.bin) are read only with trust_remote_code=True."
             )
-        return _auto_class(config).from_pretrained(name, **options)
+        return read(auto_class(config), name, **options)
 
 
 def has_tokenizer(name: Name) -> bool:
     with reading("tokenizer", name):
-        return any(_find(os.fspath(name), file) for file in _TOKENIZER_FILES)
+        return any(find(name, file) for file in _TOKENIZER_FILES)
 
 
 def read_tokenizer(name: Name, trust_remote_code: bool) -> Any:
     with reading("tokenizer", name):
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return read(transformers.AutoTokenizer, name, trust_remote_code=trust_remote_code)

@@ -14,13 +14,14 @@ from torch.utils._pytree import tree_map_only
 from sayso.errors import UsageError
 from sayso.model import memory
 from sayso.model.adapters import require_trainable_adapter
-from sayso.model.generation import Adjust, Generator, Sample, Sampler, Sampling
+from sayso.model.generation import Generator
 from sayso.model.gradients import GradientStep, make_optimizer
 from sayso.model.packing import batching
-from sayso.model.packing.hf_forward import patched
 from sayso.model.packing.kv_cache import KVCache
 from sayso.model.packing.network import Network
+from sayso.model.packing.patching import patched
 from sayso.model.parallel import Parallel, calls_are_local
+from sayso.model.samples import Adjust, Sample, Sampler, Sampling, Writer
 from sayso.model.sampling import Seed, check_temperature, check_whole, context_seeds
 from sayso.model.scoring import Request, score_batch, score_with_reuse
 from sayso.model.tokenization import TokenRules, check_contexts
@@ -255,7 +256,9 @@ class LanguageModel:
             raise UsageError("Stop strings need a tokenizer. Pass tokenizer= to load.")
         prompts = self._prompts(contexts, max_new_tokens)
         seeds = context_seeds(prompts, seed)
-        cache = self._cache or self._new_cache()
+        network = self.network if sampler else self.parallel.for_sampling(self.network)
+        writer = Writer(network, self.token_rules, sampling, self._cache or self._new_cache())
+        sharded = self.parallel.sharded and network is self.network
 
         def write(share: Sequence[int]) -> list[list[Generation]]:
             samples = [
@@ -267,20 +270,12 @@ class LanguageModel:
                 for i in share
                 for number in range(n)
             ]
-            generator = Generator(
-                self.network,
-                self.token_rules,
-                sampling,
-                self.token_budget,
-                cache,
-                cache is self._cache,
-                self.parallel.sharded,
-            )
             if sampler is None:
+                generator = Generator(writer, self.token_budget, self._cache is not None, sharded)
                 written = generator.write(samples)
             else:
                 drawn = sampler([prompts[i] for i in share], [seeds[i] for i in share], sampling)
-                written = [generator.adopt(*pair) for pair in zip(samples, drawn, strict=True)]
+                written = [writer.adopt(*pair) for pair in zip(samples, drawn, strict=True)]
             return [written[start : start + n] for start in range(0, len(written), n)]
 
         with torch.no_grad():

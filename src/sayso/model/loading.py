@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
+import transformers
 from torch import nn
 
 from sayso.errors import UsageError, one_of
-from sayso.model import adapters, devices, hub
+from sayso.model import adapters, devices, hub, memory
 from sayso.model.adapters import Lora
 from sayso.model.devices import Device
 from sayso.model.hub import Name
@@ -43,6 +44,7 @@ def load(
     check_targets: bool = True,
     gradient_checkpointing: bool = False,
     pretrained: bool = True,
+    revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> LanguageModel:
     """Load a hub name or a folder, or wrap a transformers or PEFT model, which is used in place.
@@ -65,39 +67,38 @@ def load(
         raise UsageError("train_blocks=0 trains only the heads, so the adapter of lora would not train.")
     named = isinstance(model, str | os.PathLike)
     if not named:
-        _check_object(model, quantize, pretrained)
+        _check_object(model, quantize, pretrained, revision)
         model = getattr(model, "_orig_mod", model)  # torch.compile would trace anew for every pack
-    elif base := hub.adapter_base(model):
+    elif base := hub.adapter_base(model := hub.at_revision(model, revision)):
         if adapter is not None:
             raise UsageError(f"{os.fspath(model)!r} is an adapter already, so adapter cannot be given too.")
         model, adapter = base, model
     _check_adapters(model, lora, adapter)
     targets = devices.resolve(device) if named or device != "auto" else _devices_of(model)
     precision = devices.choose_precision(precision, targets)
-    tokenizer = _tokenizer(tokenizer, [adapter, model if named else None], trust_remote_code)
+    source = model if named else None
+    tokenizer = _tokenizer(tokenizer, [adapter, source], trust_remote_code)
     if named:
-        # Frozen weights need no float32 master copy.
-        lean = precision == "bfloat16" and bool(lora or adapter) and targets[0].type != "cpu"
-        dtype = torch.bfloat16 if lean else torch.float32
-        options = _quantization(precision, targets, pretrained) if quantize else {}
-        model = hub.read_model(model, dtype, pretrained, trust_remote_code, **options)
+        model = _read(
+            model, precision, targets, bool(lora or adapter), quantize, pretrained, trust_remote_code
+        )
     if train_blocks is not None:
         adapters.check_blocks(ModelParts(model), train_blocks)  # before a user's model is changed
     with ExitStack() as stack:
         asked: adapters.Layers = {}
         if lora is not None:
             config, names = adapters.lora_config(model, lora), lora.targets if check_targets else None
+            config.revision = source and hub.locate(source)[1]
             model, asked = stack.enter_context(adapters.new_adapter(model, config, names))
         if adapter is not None:
-            model = adapters.import_peft().PeftModel.from_pretrained(
-                model, os.fspath(adapter), is_trainable=True
-            )
+            model = adapters.saved_adapter(model, adapter)
         if train_blocks is not None:
             adapters.freeze_below(ModelParts(model), train_blocks)
             adapters.require_unfrozen(asked, f"train_blocks={train_blocks}")
         _freeze_embeddings(model, freeze_embeddings, check_targets)
         _set_types(model, precision)
-        _place(model, targets)
+        with memory.explained("the model's weights do not fit"):
+            _place(model, targets)
 
     layout, stepwise, footprint, hidden_size = choose_layout(model, precision, layout)
     network = Network(model, precision, layout, gradient_checkpointing, stepwise, footprint)
@@ -109,14 +110,16 @@ def load(
     return lm
 
 
-def _check_object(model: Any, quantize: str | None, pretrained: bool) -> None:
+def _check_object(model: Any, quantize: str | None, pretrained: bool, revision: str | None) -> None:
     if not isinstance(model, nn.Module) or not hasattr(model, "generate"):
         raise UsageError(
             "model must be a name, a folder, or a causal or encoder-decoder model with a language-modelling "
             f"head, not a {type(model).__name__}."
         )
-    if quantize or not pretrained:
-        raise UsageError("quantize and pretrained=False need a model's name or folder, not a loaded model.")
+    if quantize or revision or not pretrained:
+        raise UsageError(
+            "quantize, revision and pretrained=False need a model's name or folder, not a loaded model."
+        )
 
 
 def _check_adapters(model: Any, lora: Lora | None, adapter: Name | None) -> None:
@@ -156,19 +159,50 @@ def _place(model: Any, targets: Sequence[torch.device]) -> None:
         dispatch_model(base, devices.device_map(base, targets))
 
 
-def _quantization(precision: str, targets: Sequence[torch.device], pretrained: bool) -> dict[str, Any]:
-    from accelerate.utils import get_max_memory
-    from transformers import BitsAndBytesConfig
+def _read(
+    name: Name,
+    precision: str,
+    targets: Sequence[torch.device],
+    adapted: bool,
+    quantize: str | None,
+    pretrained: bool,
+    trust_remote_code: bool,
+) -> Any:
+    config = hub.check_source(name, trust_remote_code=trust_remote_code)
+    options = _nf4(precision, pretrained) if quantize else {}
+    stored = getattr(config, "quantization_config", None) if pretrained else None
+    if stored and adapted and stored.get("quant_method") == "mxfp4":  # its kernels have no backward pass
+        options = {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
+    elif stored or quantize:  # these are placed as they are read, and cannot be moved afterwards
+        options |= _device_map(targets)
+    # Frozen weights need no float32 master copy.
+    lean = precision == "bfloat16" and adapted and targets[0].type != "cpu"
+    with memory.explained("the model's weights do not fit"):
+        model = hub.read_model(
+            name, torch.bfloat16 if lean else torch.float32, pretrained, trust_remote_code, **options
+        )
+    if hub.auto_class(config) is transformers.AutoModelForImageTextToText:
+        adapters.freeze_all_but_text(ModelParts(model))
+    return model
 
+
+def _nf4(precision: str, pretrained: bool) -> dict[str, Any]:
     if not pretrained:
         raise UsageError("quantize needs pretrained weights.")
     adapters.import_bitsandbytes()
-    compute = getattr(torch, precision)
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute)
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=getattr(torch, precision)
+    )
+    return {"quantization_config": config}
+
+
+def _device_map(targets: Sequence[torch.device]) -> dict[str, Any]:
+    from accelerate.utils import get_max_memory
+
     if len(targets) == 1:
-        return {"quantization_config": config, "device_map": {"": targets[0]}}
-    memory = {name: size for name, size in get_max_memory().items() if name in [t.index for t in targets]}
-    return {"quantization_config": config, "device_map": "balanced", "max_memory": memory}
+        return {"device_map": {"": targets[0]}}
+    free = {name: size for name, size in get_max_memory().items() if name in [t.index for t in targets]}
+    return {"device_map": "balanced", "max_memory": free}
 
 
 def _freeze_embeddings(model: Any, choice: bool | str, check_targets: bool) -> None:

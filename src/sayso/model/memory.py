@@ -2,7 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -97,7 +98,7 @@ def retry(lm: Any, work: Callable[[], T], cache: KVCache | None = None) -> T:
                     raise
                 if last_try or lm.parallel.sharded:
                     what = "one sequence does not fit" if last_try else "a pass of a sharded model"
-                    raise does_not_fit(lm.device, what) from error
+                    raise does_not_fit(what) from error
             if smaller := min(lm.token_budget, network.largest_pass) // 2:
                 lm.token_budget = smaller
                 log.warning("Out of memory. Trying again with %d tokens in a pass.", smaller)
@@ -134,9 +135,20 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
-def does_not_fit(device: torch.device, what: str) -> UsageError:
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Turn running out of memory, where nothing can be tried again, into one message."""
+    try:
+        yield
+    except Exception as error:
+        if ran_out(error) and not isinstance(error, UsageError):
+            raise does_not_fit(what) from error
+        raise
+
+
+def does_not_fit(what: str) -> UsageError:
     return UsageError(
-        f"Out of memory on {device}: {what}. These settings need less: a lower model.token_budget, "
+        f"Out of memory: {what}. These settings need less: a lower model.token_budget, "
         "model.gradient_checkpointing, model.lora, model.quantize, distributed.shard, and shorter sequences "
         "by policy.max_new_tokens or prompt.history."
     )

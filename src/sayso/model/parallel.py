@@ -65,6 +65,10 @@ class Parallel:
         """A block in which contexts are cached. `prefixes` says whether longer ones can reuse them."""
         return nullcontext()
 
+    def for_sampling(self, network: Network) -> Network:
+        """The network to sample from: this one, or a whole copy of a sharded one. All ranks must ask."""
+        return network
+
     def backward(self, total: Tensor | None) -> None:
         """Run a microbatch's backward pass. None stands for a loss that has no gradient."""
         if total is not None:

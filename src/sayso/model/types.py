@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Literal
 
 import torch
@@ -74,3 +75,11 @@ class Loss:
 
 
 LossFunction = Callable[[Output, list[int]], Loss | tuple[Any, ...]]
+
+
+class Stepwise(IntEnum):
+    """Which samples a layout can carry together from token to token, without computing them again."""
+
+    NONE = 0
+    EQUAL_LENGTHS = 1
+    ANY_LENGTHS = 2

@@ -2,32 +2,37 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sayso.model.packing.gpu_kernels import are_close, first_line
 from sayso.model.packing.packed import Packed
 
 log = logging.getLogger("sayso")
 Step = Callable[[Tensor], Tensor]
-_TOLERANCE = 1e-2  # a replay runs the same kernels, but some of them add in no fixed order
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_FAILED: set[type] = set()  # by family, so that a copy of a model does not try and warn again
+
+
+def _family(layout: Packed) -> type:
+    return type(layout.runner.model_parts.base)
 
 
 def can_replay(layout: Packed) -> bool:
-    """Whether the whole model is on one GPU, where no graph of it has failed."""
+    """Whether the whole model is on one GPU, and no graph of its family has failed."""
     devices = {parameter.device for parameter in layout.runner.model.parameters()}
-    return [device.type for device in devices] == ["cuda"] and not layout.graphs_failed
+    return [device.type for device in devices] == ["cuda"] and _family(layout) not in _FAILED
 
 
 class StepGraphs:
     """A graph for each shape that comes twice. The first is compared with a plain step on new inputs."""
 
     def __init__(self, layout: Packed) -> None:
-        self.layout = layout
+        self._family = _family(layout)
         self._recorder = Recorder()
         self._replays: dict[Hashable, Step | None] = {}
         self._checked = False
@@ -38,7 +43,7 @@ class StepGraphs:
 
     def step(self, shape: Hashable, run: Step, inputs: Tensor, states: Sequence[Tensor]) -> Tensor:
         """`run(inputs)`. Running it twice must do no harm, except to `states`."""
-        if self.layout.graphs_failed or shape not in self._replays:
+        if self._family in _FAILED or shape not in self._replays:
             self._replays[shape] = None
             return run(inputs)  # libraries set themselves up in a first call, which a graph cannot hold
         if (replay := self._replays[shape]) is None:
@@ -47,24 +52,24 @@ class StepGraphs:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                self._give_up(f"a step cannot be recorded ({str(error).strip().partition(chr(10))[0]})")
+                self._give_up(f"a step cannot be recorded ({first_line(error)})")
             if replay is None or not self._checked:
                 return run(inputs)
         if self._checked:
             return replay(inputs)
         before = [state.clone() for state in states]
-        replayed = replay(inputs).float()
+        replayed = replay(inputs)
         for state, old in zip(states, before, strict=True):
             state.copy_(old)
         plain = run(inputs)
-        self._checked = bool((replayed - plain).norm() <= _TOLERANCE * plain.float().norm())
+        self._checked = are_close(replayed, plain)
         if not self._checked:
             self._give_up("a replayed step gave other numbers")
         return plain
 
     def _give_up(self, reason: str) -> None:
         log.warning("Sampling runs without CUDA graphs, which is slower: %s.", reason)
-        self.layout.graphs_failed = True
+        _FAILED.add(self._family)
         self.clear()
 
 
@@ -95,17 +100,14 @@ class Recorder:
         return replay
 
 
-_STREAMS: dict[torch.device, Any] = {}
-
-
+@cache
 def _side_stream(device: torch.device) -> Any:
     """The stream to record on. There is one, since cuBLAS keeps a workspace for each, made here."""
-    if device not in _STREAMS:
-        _STREAMS[device] = torch.cuda.Stream(device)
-        with torch.cuda.stream(_STREAMS[device]):
-            square = torch.ones(16, 16, device=device)
-            torch.nn.functional.linear(square @ square, square, square[0])
-    return _STREAMS[device]
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        square = torch.ones(16, 16, device=device)
+        torch.nn.functional.linear(square @ square, square, square[0])
+    return stream
 
 
 class NoTransfers(TorchDispatchMode):

@@ -1,30 +1,27 @@
 """A batch of sequences that grow by a token at each step, with their keys and values in place.
 
-A prompt's keys lie apart from those of the rows that continue it, so all those rows read them in one
-product. The two parts of the attention are then joined by their log-sum-exps. A step depends only on one
-small tensor and a few bucketed sizes, so that a GPU can replay it.
+A step depends only on one small tensor and a few bucketed sizes, so that a GPU can replay it.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sayso.model.packing.attention import Plan, Rule, Scoring
+from sayso.model.packing.attention import Plan
 from sayso.model.packing.cuda_graphs import StepGraphs
 from sayso.model.packing.kv_cache import KeyValues, KVCache, State
 from sayso.model.packing.packed import Packed
 from sayso.model.packing.recurrent import Mix
+from sayso.model.packing.step_attention import Arrays, Shape, StepAttention, StepInputs
 from sayso.model.packing.tiling import bucket, positions
 from sayso.model.packing.tree import Line, Tree
 
 _FIRST_LENGTH = 32  # of the rows' own keys; it doubles from there
-_HIDDEN = -1e30  # added to a masked score. It is finite, since a window may hide all of a prompt.
-Arrays = dict[Hashable, Tensor]  # by layer and name; each is [places, heads, tokens, head size]
 
 
 class Capacity(NamedTuple):
@@ -33,14 +30,6 @@ class Capacity(NamedTuple):
     width: int  # the most rows that continue one prompt
     prompt_tokens: int
     source_tokens: int
-    new_tokens: int
-
-
-class Shape(NamedTuple):
-    """How much of a batch's capacity a step computes."""
-
-    rows: int
-    prompts: int
     new_tokens: int
 
 
@@ -190,7 +179,7 @@ class DecodeBatch:
         self.length = length
 
     def _inputs(self, shape: Shape) -> Tensor:
-        """The fields of `_Inputs`, end to end."""
+        """The fields of `StepInputs`, end to end."""
         width, place_of = self.capacity.width, {prompt: place for place, prompt in enumerate(self.prompts)}
         columns = [(0, 1, 1, 0, 0, 0)] * shape.rows
         members, taken = [0] * (shape.prompts * width), [0] * shape.prompts
@@ -205,13 +194,13 @@ class DecodeBatch:
 
     def _run(self, shape: Shape, cache: KVCache | None, inputs: Tensor) -> Tensor:
         columns = inputs[: 6 * shape.rows].view(6, -1)
-        given = _Inputs(*columns, inputs[6 * shape.rows :])  # type: ignore[call-arg]
-        within = _Attention(shape, given, self.prompt_arrays, self.row_arrays)
-        across = _Attention(shape, given, self.source_arrays, None) if self.source_arrays else None
+        given = StepInputs(*columns, inputs[6 * shape.rows :])  # type: ignore[call-arg]
+        within = StepAttention(shape, given, self.prompt_arrays, self.row_arrays)
+        across = StepAttention(shape, given, self.source_arrays, None) if self.source_arrays else None
         reach = self.capacity.prompt_tokens + shape.new_tokens
         return self.layout.step(given.tokens, Plan(within, within.positions, reach, across), self._mix, cache)
 
-    def _mix(self, mixer: nn.Module, mix: Mix, row: Tensor) -> Tensor:
+    def _mix(self, mixer: int, mix: Mix, row: Tensor) -> Tensor:
         held = {key: array[: row.shape[1]] for key, array in self.row_states[mixer].items()}
         state = dict(held)
         output = mix(row.transpose(0, 1), state)
@@ -234,98 +223,3 @@ def _occupy(places: list[Any], items: Sequence[Any]) -> list[int]:
     for index, item in zip(free, items, strict=True):
         places[index : index + 1] = [item]
     return free
-
-
-class _Inputs(NamedTuple):
-    """What changes from step to step. All but the last have a number for each row."""
-
-    tokens: Tensor
-    prompt_lengths: Tensor
-    source_lengths: Tensor
-    written: Tensor  # the row's own keys before this step
-    places: Tensor  # of its prompt
-    ranks: Tensor  # among its prompt's rows
-    members: Tensor  # [prompts × width], the row at each place and rank
-
-
-class _Attention:
-    """One step's attention in every layer: over each row's prompt, and over its own keys if it has any."""
-
-    def __init__(self, shape: Shape, inputs: _Inputs, shared: Arrays, own: Arrays | None) -> None:
-        self.shape, self.inputs, self.shared, self.own = shape, inputs, shared, own
-        self.positions = inputs.prompt_lengths + inputs.written
-        self.rows = torch.arange(shape.rows, device=self.positions.device)
-        self.calls = 0
-        self._masks: dict[Hashable, tuple[Tensor, Tensor]] = {}
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """[1, heads, rows, size] to [1, rows, heads, size]."""
-        shape, names = self.shape, [(self.calls, "keys"), (self.calls, "values")]
-        if query.device != self.rows.device:  # the model spans several devices
-            self.inputs = _Inputs(*(tensor.to(query.device) for tensor in self.inputs))
-            self.positions, self.rows = self.positions.to(query.device), self.rows.to(query.device)
-        inputs, (keys, values) = self.inputs, (self.shared[name][: shape.prompts] for name in names)
-        # The query heads that share a key head count as further queries, so no key is repeated.
-        query = query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1))
-        groups = query.shape[2]
-        if (kind := (scoring.rule, scoring.bias, query.shape, query.device)) not in self._masks:
-            self._masks[kind] = self._make_masks(scoring, query, keys.shape[2])
-        shared_mask, own_mask = self._masks[kind]
-
-        output, total = _attend_part(self._by_prompt(query), keys, values, shared_mask, scoring)
-        output = output.unflatten(2, (-1, groups))[inputs.places, :, inputs.ranks]
-        if self.own is not None:
-            total = total.unflatten(2, (-1, groups))[inputs.places, :, inputs.ranks]
-            keys, values = (self.own[name][: shape.rows, :, : shape.new_tokens] for name in names)
-            keys[self.rows, :, inputs.written] = key[0].transpose(0, 1)
-            values[self.rows, :, inputs.written] = value[0].transpose(0, 1)
-            own, own_total = _attend_part(query, keys, values, own_mask, scoring)
-            output = output.float().lerp_(own.float(), (own_total - total).sigmoid_()[..., None])
-            if scoring.sinks is not None:
-                output *= (total.logaddexp(own_total) - scoring.sinks.view(-1, groups)).sigmoid()[..., None]
-        return output.to(value.dtype).flatten(1, 2)[None]
-
-    def _by_prompt(self, rows: Tensor) -> Tensor:
-        """[rows, heads, groups, size] to [prompts, heads, width × groups, size]."""
-        grid = rows.index_select(0, self.inputs.members).unflatten(0, (self.shape.prompts, -1))
-        return grid.transpose(1, 2).flatten(2, 3)
-
-    def _make_masks(self, scoring: Scoring, query: Tensor, prompt_tokens: int) -> tuple[Tensor, Tensor]:
-        inputs = self.inputs
-        lengths = inputs.source_lengths if self.own is None else inputs.prompt_lengths
-        old, new = (
-            torch.arange(n, device=query.device)[None] for n in (prompt_tokens, self.shape.new_tokens)
-        )
-        shared = self._mask(old < lengths[:, None], old, scoring.rule, scoring.bias, query)
-        own = self._mask(
-            new <= inputs.written[:, None], new + lengths[:, None], scoring.rule, scoring.bias, query
-        )
-        return self._by_prompt(shared.expand(-1, -1, query.shape[2], -1)), own
-
-    def _mask(
-        self, visible: Tensor, key_positions: Tensor, rule: Rule | None, bias: Tensor | None, query: Tensor
-    ) -> Tensor:
-        """What is added to the scores, as [rows, heads or 1, groups or 1, keys]."""
-        if rule is not None:
-            visible = visible & rule.between(self.positions[:, None], key_positions)
-        mask = torch.where(visible, 0.0, _HIDDEN)[:, None, None]
-        if bias is not None:
-            table = bias.flatten(0, 2).to(query.device)
-            distances = key_positions - self.positions[:, None] + table.shape[1] // 2
-            by_head = table[:, distances.clamp(0, table.shape[1] - 1)]
-            mask = mask + by_head.transpose(0, 1).unflatten(1, query.shape[1:3])
-        return mask.to(query.dtype)
-
-
-def _attend_part(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring
-) -> tuple[Tensor, Tensor]:
-    """Attention over some of the keys, and the log-sum-exp of its scores."""
-    if query.is_cpu and scoring.cap is None and keys.shape == values.shape:
-        fused = torch._scaled_dot_product_flash_attention_for_cpu
-        return fused(query, keys, values, attn_mask=mask, scale=scoring.scale)
-    scores = (query @ keys.mT).float() * scoring.scale
-    if scoring.cap is not None:
-        scores = torch.tanh(scores / scoring.cap) * scoring.cap
-    scores += mask
-    return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)

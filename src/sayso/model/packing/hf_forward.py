@@ -4,43 +4,24 @@ Changes to the model last for one pass, so that it is a plain transformers model
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from sayso.model.packing.kernels import faster_kernels
+from sayso.model.packing.kernels import faster_kernels, vocabulary_head
 from sayso.model.packing.kv_cache import KVCache
 from sayso.model.packing.model_parts import ModelParts
+from sayso.model.packing.patching import Patch, patched
 
-Patch = tuple[Any, str, Any]  # an object, the name of an attribute, and its temporary value
 Setting = Callable[[], AbstractContextManager[Any]]
 # Each GPU's backward pass has a thread of its own, and two passes' patches must not overlap.
 _RECOMPUTING = threading.RLock()
-_ABSENT = object()
-
-
-@contextmanager
-def patched(patches: Iterable[Patch]) -> Iterator[None]:
-    """Set attributes for the length of the block."""
-    undo = []
-    try:
-        for owner, name, value in patches:
-            attributes = owner.__dict__
-            undo.append((attributes, name, attributes.get(name, _ABSENT)))
-            attributes[name] = value
-        yield
-    finally:
-        for attributes, name, value in reversed(undo):
-            if value is _ABSENT:
-                del attributes[name]
-            else:
-                attributes[name] = value
 
 
 class _Decoded(BaseException):
@@ -66,6 +47,10 @@ class Runner:
         """Where inputs go. A model that is offloaded to disk moves them itself."""
         device = self.model_parts.embedding.weight.device
         return torch.device("cpu") if device.type == "meta" else device
+
+    @property
+    def _lowers_head(self) -> bool:
+        return self.precision == "bfloat16" and self.device.type == "cuda"
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -107,21 +92,23 @@ class Runner:
         self._output_type = type(outputs[0])
         return outputs.pop()
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, cache: KVCache | None = None) -> Tensor:
         """[N, hidden size] to [N, vocabulary], in float32.
 
         The model's own forward runs, with a decoder that only hands these states over. That keeps
         whatever scale, cap or bias its family puts around the vocabulary head.
         """
         base = self.model_parts.base
-        output = self._output_type(
-            last_hidden_state=hidden[None].to(_float_type(base.get_output_embeddings()))
-        )
+        head = base.get_output_embeddings()
+        output = self._output_type(last_hidden_state=hidden[None].to(_float_type(head)))
         ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
         inputs: dict[str, Any] = {"input_ids": ids}
         if self.model_parts.encoder is not None:
             inputs = {"decoder_input_ids": ids, "encoder_outputs": self._blank}
-        patches = _eval_patches(self._outer_modules, self._outer_kernels, None)
+        kernels, head = self._outer_kernels, getattr(head, "base_layer", head)
+        if self._lowers_head and type(head) is nn.Linear:
+            kernels = [*kernels, (head, vocabulary_head)]
+        patches = _eval_patches(self._outer_modules, kernels, cache)
         patches.append((self.model_parts.decoder, "forward", lambda *_, **__: output))
         with patched(patches), torch.autocast(self.device.type, enabled=False):
             logits = base(**inputs, use_cache=False, return_dict=True).logits

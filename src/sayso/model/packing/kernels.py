@@ -1,7 +1,7 @@
 """Faster ways to compute some layers, which give the same numbers up to rounding."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from sayso.model.packing.gpu_kernels import HeadProduct
 from sayso.model.packing.kv_cache import KVCache
+from sayso.model.packing.patching import patched
 
-Kernel = Callable[[Any, KVCache | None, Tensor], Tensor]
+Kernel = Callable[..., Tensor]  # of a module, a cache or None, and the module's own arguments
 _LARGE_WEIGHT = 2**17
 _MANY_ROWS = 4
 
@@ -36,6 +38,8 @@ def faster_kernels(modules: Iterable[Any]) -> list[tuple[nn.Module, Kernel]]:
             found.append((module, _gelu))
         elif type(module) in (nn.Linear, Conv1D) and module.weight.numel() >= _LARGE_WEIGHT:
             found.append((module, _linear))
+        elif hasattr(module, "has_gate") and hasattr(module, "down_proj"):  # transformers' fused experts
+            found.append((module, _experts))
     return found
 
 
@@ -59,11 +63,35 @@ def _linear(module: Any, cache: KVCache | None, inputs: Tensor) -> Tensor:
     if type(weight) not in (nn.Parameter, Tensor) or weight.dtype != torch.float32:
         return type(module).forward(module, inputs)
     if torch.is_autocast_enabled(inputs.device.type):
-        return nn.functional.linear(inputs, cache.lowered(module, weight) if cache else weight, module.bias)
+        weight = cache.lowered(module, weight, torch.bfloat16) if cache else weight  # or autocast converts it
+        return nn.functional.linear(inputs, weight, module.bias)
     rows = inputs.reshape(-1, inputs.shape[-1])
     if inputs.is_cpu and inputs.dtype == weight.dtype and len(rows) >= _MANY_ROWS and prefers_onednn():
         return _Product.apply(rows, weight, module.bias).view(*inputs.shape[:-1], -1)
     return nn.functional.linear(inputs, weight, module.bias)
+
+
+def _lowered(owner: Hashable, weight: Tensor, dtype: torch.dtype, cache: KVCache | None) -> Tensor:
+    return cache.lowered(owner, weight, dtype) if cache else weight.to(dtype)
+
+
+def _experts(module: Any, cache: KVCache | None, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Autocast does not reach grouped products, which would run in their weights' float32."""
+    lowers = torch.is_autocast_enabled(inputs.device.type)
+    matrices = [
+        (module, name, _lowered((module, name), weight, torch.bfloat16, cache))
+        for name, weight in module.named_parameters(recurse=False)
+        if lowers and weight.dim() == 3 and weight.dtype == torch.float32
+    ]
+    with patched(matrices):
+        return type(module).forward(module, inputs, *args, **kwargs)
+
+
+def vocabulary_head(module: Any, cache: KVCache | None, inputs: Tensor) -> Tensor:
+    """On a GPU, a float32 product for a large vocabulary would take as long as all the blocks in bfloat16."""
+    halved = _lowered((module, "head"), module.weight.detach(), torch.float16, cache)
+    logits = HeadProduct.apply(inputs.flatten(0, -2), module.weight, halved).unflatten(0, inputs.shape[:-1])
+    return logits if module.bias is None else logits + module.bias
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

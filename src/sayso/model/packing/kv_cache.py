@@ -14,7 +14,7 @@ from sayso.model.types import Ids, Output
 
 _NO_SLOTS = np.arange(0)
 _TENSOR_OVERHEAD = 200  # bytes
-State = dict[Any, dict[Any, Tensor]]  # what recurrent layers carry past a token, by layer and name
+State = dict[int, dict[Any, Tensor]]  # what recurrent layers carry past a token, by layer and name
 
 
 class Footprint(NamedTuple):
@@ -117,12 +117,13 @@ class Progress(NamedTuple):
     """The model's own cache after one step of sampling in rows."""
 
     rows: dict[tuple[Ids, Ids], int]
+    mask: Tensor | None  # of the tokens so far, where rows are padded
     argument: str  # its name in the model's forward
     state: Any
 
 
 class KVCache:
-    """Results and attention states within `budget` bytes, and bfloat16 weights within `weight_budget`."""
+    """Results and attention states within `budget` bytes, and 16-bit weights within `weight_budget`."""
 
     def __init__(self, budget: float, weight_budget: float = 0) -> None:
         self.budget = budget
@@ -138,11 +139,11 @@ class KVCache:
         self._results: OrderedDict[Hashable, tuple[Output, int]] = OrderedDict()
         self._result_bytes = 0
 
-    def lowered(self, owner: Hashable, weight: Tensor) -> Tensor:
-        """A weight in bfloat16. Converting it takes longer than multiplying a few rows by it."""
+    def lowered(self, owner: Hashable, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """A weight in 16 bits. Converting it takes longer than multiplying a few rows by it."""
         if owner in self._lowered:
             return self._lowered[owner]
-        copy = weight.bfloat16()
+        copy = weight.to(dtype)
         if self._lowered_bytes + copy.nbytes <= self.weight_budget:
             self._lowered[owner] = copy
             self._lowered_bytes += copy.nbytes

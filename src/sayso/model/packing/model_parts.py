@@ -1,5 +1,6 @@
 """Finding the parts of a transformers model, whatever its family calls them."""
 
+import inspect
 import math
 from typing import Any
 
@@ -74,6 +75,10 @@ def _decoder(base: Any) -> Any:
 
 def _embedding(stack: Any) -> Any:
     return stack.get_input_embeddings() if isinstance(stack, PreTrainedModel) else stack.embed_tokens
+
+
+def takes_positions(stack: nn.Module) -> bool:
+    return "position_ids" in inspect.signature(stack.forward).parameters
 
 
 def blocks_of(stack: nn.Module) -> list[nn.Module]:

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from sayso.errors import UsageError
 from sayso.model.packing.batching import cut, cut_padded
 from sayso.model.packing.decoding import DecodeBatch
-from sayso.model.packing.hf_forward import Runner, patched
+from sayso.model.packing.hf_forward import Runner
 from sayso.model.packing.kv_cache import Footprint, KVCache
 from sayso.model.packing.packed import Packed
+from sayso.model.packing.patching import patched
 from sayso.model.packing.rows import Rows
 from sayso.model.packing.tree import Line, Tree
-from sayso.model.types import Ids
+from sayso.model.types import Ids, Stepwise
 
 _LONG = (-1,)  # stands in for a source, to keep long lines apart in trees and caches
 
@@ -31,7 +32,7 @@ class Network(nn.Module):
         precision: str,
         layout: str,
         recompute: bool,
-        stepwise: bool = False,
+        stepwise: Stepwise = Stepwise.NONE,
         footprint: Footprint | None = None,
     ) -> None:
         super().__init__()

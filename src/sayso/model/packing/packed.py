@@ -1,6 +1,5 @@
 """The fast layouts: all distinct tokens in one row, the decoder's as a tree and an encoder's end to end."""
 
-import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,13 +12,15 @@ from torch import Tensor, nn
 
 from sayso.model.packing import attention
 from sayso.model.packing.attention import PLAN, Pattern, Plan
-from sayso.model.packing.hf_forward import Patch, Runner, patched
+from sayso.model.packing.hf_forward import Runner
 from sayso.model.packing.kernels import take
 from sayso.model.packing.kv_cache import KeyValues, KVCache, State
+from sayso.model.packing.model_parts import takes_positions
+from sayso.model.packing.patching import Patch, patched
 from sayso.model.packing.recurrent import Segments, find_mixers, mixer_forward
 from sayso.model.packing.tiling import block_tiles, positions, tree_tiles
 from sayso.model.packing.tree import Tree
-from sayso.model.types import Ids
+from sayso.model.types import Ids, Stepwise
 
 _CROSS_ATTENTION = re.compile(r"EncDecAttention|encoder_attn|cross_?att")
 # In the last block, what these compute at a position matters only where that position is read.
@@ -31,7 +32,7 @@ class Stack:
 
     def __init__(self, runner: Runner, module: nn.Module) -> None:
         self.runner = runner
-        self.takes_positions = "position_ids" in inspect.signature(module.forward).parameters
+        self.takes_positions = takes_positions(module)
         self.table = None if self.takes_positions else getattr(module, "embed_positions", None)
         self.biased: list[Any] = [
             m for m in module.modules() if getattr(m, "has_relative_attention_bias", False)
@@ -81,11 +82,10 @@ class Encoding(NamedTuple):
 class Packed:
     """Runs a tree as one row, without padding, computing each distinct token once."""
 
-    def __init__(self, runner: Runner, stepwise: bool) -> None:
-        """`stepwise` says that a `DecodeBatch` can carry sequences from token to token."""
+    def __init__(self, runner: Runner, stepwise: Stepwise) -> None:
+        """`stepwise` says whether a `DecodeBatch` can carry sequences from token to token."""
         self.runner = runner
         self.stepwise = stepwise
-        self.graphs_failed = False
         model_parts = runner.model_parts
         self.name = "tree" if model_parts.encoder is None else "shared_encoder"
         self.encoder, self.decoder = (Stack(runner, model_parts.stacks[index]) for index in (0, -1))
@@ -158,7 +158,8 @@ class Packed:
 
     def _mixing(self, run: Callable[..., Tensor]) -> list[Patch]:
         return [
-            (mixer, "forward", partial(mixer_forward, run, mixer, mixer.forward)) for mixer in self.mixers
+            (mixer, "forward", partial(mixer_forward, partial(run, number), mixer, mixer.forward))
+            for number, mixer in enumerate(self.mixers)
         ]
 
     def _segments(self, tree: Tree, fresh: np.ndarray, stored: dict[int, State], caches: bool) -> Segments:

@@ -1,6 +1,7 @@
 """Choosing a model's layout: a fast one is used only if a probe gives the numbers of plain rows."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -15,7 +16,7 @@ from sayso.model.packing.decoding import Capacity, DecodeBatch, Row
 from sayso.model.packing.kv_cache import Footprint, KVCache
 from sayso.model.packing.network import Network
 from sayso.model.packing.tree import Line, Tree
-from sayso.model.types import Ids
+from sayso.model.types import Ids, Stepwise
 
 log = logging.getLogger("sayso")
 
@@ -29,17 +30,22 @@ _BRANCHES = [
     ((1, 2, 11), (12,)),
     ((13, 14, 16, 17, 18, 19, 20), (15, 2)),
 ]
-_STEPS: list[list[tuple[int, ...]]] = [
+_STEPS: list[list[Ids]] = [
     [(1, 2, 3), (4, 5, 6)],
     [(1, 2, 3, 7), (4, 5, 6, 8), (4, 5, 6, 9)],
     [(4, 5, 6, 9, 10)],
+]
+_UNEVEN_STEPS: list[list[Ids]] = [
+    [(1,), (4, 5, 6, 7, 8, 9), (4, 5)],
+    [(1, 2), (4, 5, 6, 7, 8, 9, 10), (4, 5, 3)],
+    [(1, 2, 3), (4, 5, 3, 11)],
 ]
 Mismatch = Callable[[Callable[[], Iterable[tuple[Tensor, Tensor]]]], str | None]
 
 
 class Choice(NamedTuple):
     layout: str
-    stepwise: bool  # whether sampling can go from token to token: in place or, in rows, by the model's cache
+    stepwise: Stepwise
     footprint: Footprint
     hidden_size: int
 
@@ -88,7 +94,9 @@ def choose_layout(model: Any, precision: str, wanted: str | None) -> Choice:
         if weight.is_floating_point()
     ) and (precision == "float32" or not getattr(model, "is_quantized", False))
     precision = "float32" if exact else precision
-    rows, fast = (Network(model, precision, layout, False, True) for layout in ("rows", "tree"))
+    rows, fast = (
+        Network(model, precision, layout, False, Stepwise.ANY_LENGTHS) for layout in ("rows", "tree")
+    )
     if wanted not in (None, "rows", fast.layout.name):
         raise UsageError(f"This model's layout can be {fast.layout.name!r} or 'rows', not {wanted!r}.")
     routed = not exact and any("experts" in name for name, _ in model.named_modules())
@@ -109,12 +117,22 @@ def _choose(rows: Network, fast: Network, wanted: str | None, mismatch: Mismatch
         if not obstacle:
             if obstacle := mismatch(lambda: _decoded(fast, expected, cache)):
                 log.warning("%s samples by a tree for each token, which is slower: %s.", name, obstacle)
-            return Choice(fast.layout.name, not obstacle, cache.footprint(), hidden_size)
+            stepwise = Stepwise.NONE if obstacle else Stepwise.ANY_LENGTHS
+            return Choice(fast.layout.name, stepwise, cache.footprint(), hidden_size)
         if wanted:
             raise UsageError(f"This model cannot use the layout {wanted!r}: {obstacle}.")
         log.warning("%s runs a row for each candidate, which is slower: %s.", name, obstacle)
-    stepwise = rows.model_parts.encoder is None and not mismatch(lambda: _steps(rows))
-    return Choice("rows", stepwise, Footprint(2 * hidden_size * len(rows.model_parts.blocks)), hidden_size)
+    footprint = Footprint(2 * hidden_size * len(rows.model_parts.blocks))
+    return Choice("rows", _steps_in_rows(rows, fast, mismatch), footprint, hidden_size)
+
+
+def _steps_in_rows(rows: Network, fast: Any, mismatch: Mismatch) -> Stepwise:
+    if rows.model_parts.encoder is not None or mismatch(lambda: _steps(rows, _STEPS)):
+        return Stepwise.NONE
+    # Padding would move these along the row, in ways that only long rows show.
+    by_place = _known_obstacle(fast) or fast.layout.tuned_modules or rows.model_parts.short_length < math.inf
+    pads = not by_place and not mismatch(lambda: _steps(rows, _UNEVEN_STEPS))
+    return Stepwise.ANY_LENGTHS if pads else Stepwise.EQUAL_LENGTHS
 
 
 def _check_usable(network: Network, mismatch: Mismatch) -> None:
@@ -196,7 +214,7 @@ def _decoded(network: Any, expected: Tensor, cache: KVCache) -> Iterator[tuple[T
     tree = Tree([Line(line.source, line.tokens[:-2], len(line.tokens) - 3) for line in (lines[1], lines[3])])
     network(tree, len, cache)
     sources = 0 if network.start is None else 16
-    batch = DecodeBatch(network.layout, Capacity(4, 2, 2, 16, sources, 2))
+    batch = DecodeBatch(network.layout, Capacity(4, 2, 2, 16, sources, 8))
     first, second = batch.add_prompts(tree, [0, 1], cache)
     rows = [Row(prompt, []) for prompt in (first, first, second)]
     batch.add_rows(rows)
@@ -206,11 +224,11 @@ def _decoded(network: Any, expected: Tensor, cache: KVCache) -> Iterator[tuple[T
         yield network(batch, lambda hidden: hidden), expected[whole.rows[2 * np.array(chosen) + step]]
 
 
-def _steps(network: Network) -> Iterator[tuple[Tensor, Tensor]]:
+def _steps(network: Network, steps: list[list[Ids]]) -> Iterator[tuple[Tensor, Tensor]]:
     cache, padding = KVCache(2**30), network.model_parts.setting("pad_token_id")
     # RoBERTa gives the padding token no position, but its cache counts it.
     start = (padding,) if padding in range(network.model_parts.vocabulary_size) else ()
-    for step in _STEPS:
+    for step in steps:
         lines = [network.line(start + _line(network, tokens, ()).tokens, ()) for tokens in step]
         yield _hidden(network, lines, 1, cache), _hidden(network, lines, 1, None)
         if cache.progress is None:

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sayso.model.packing.hf_forward import patched
 from sayso.model.packing.kv_cache import State
+from sayso.model.packing.patching import patched
 from sayso.model.packing.tiling import bucket
 
 LayerState = dict[tuple[str, int], Tensor]  # by kind and number; each is [rows, ...]
@@ -31,7 +31,7 @@ def find_mixers(stack: nn.Module) -> list[nn.Module]:
 
 
 def mixer_forward(
-    run: Callable[[nn.Module, Mix, Tensor], Tensor], mixer: Any, forward: Any, *args: Any, **kwargs: Any
+    run: Callable[[Mix, Tensor], Tensor], mixer: Any, forward: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Stands in for a mixer's forward, and lets `run` choose its rows and their states."""
     (row,) = args or (kwargs.pop("hidden_states"),)
@@ -43,7 +43,7 @@ def mixer_forward(
         with patched([(mixer, "chunk_size", enough)] if getattr(mixer, "chunk_size", 0) > enough else []):
             return forward(inputs, **kwargs | {"cache": _MixerCache(state)})
 
-    return run(mixer, mix, row)
+    return run(mix, row)
 
 
 class _MixerCache:
@@ -123,7 +123,7 @@ class Segments:
         self._fed = torch.tensor(fed, device=device)
         self._back = torch.from_numpy(np.unique(fed, return_index=True)[1]).to(device)
 
-    def run(self, mixer: nn.Module, mix: Mix, row: Tensor) -> Tensor:
+    def run(self, mixer: int, mix: Mix, row: Tensor) -> Tensor:
         after: dict[int, LayerState] = {}
         outputs = []
         parts = row[0].index_select(0, self._fed.to(row.device)).split(self._sizes)
