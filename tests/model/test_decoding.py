@@ -179,7 +179,7 @@ class TapeRecorder:
     def record(self, run, example):
         states = run.func.__self__._state_arrays()
         before = [state.clone() for state in states]
-        capturing = mock.patch("transformers.utils.import_utils.is_cuda_stream_capturing", lambda: True)
+        capturing = mock.patch("transformers.utils.import_utils.is_cuda_stream_capturing", return_value=True)
         with capturing, Tape() as tape, cuda_graphs.NoTransfers():
             output = run(example)
         for state, old in zip(states, before, strict=True):  # a real recording computes nothing
