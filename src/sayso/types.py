@@ -40,6 +40,11 @@ class Decision:
     sampler_logprobs: tuple[float, ...] = ()  # those of `rollout.server`, where it drew the tokens
 
     @property
+    def is_sampled(self) -> bool:
+        """Whether the policy wrote the action itself. Its tokens are then never made again from its text."""
+        return self.choice is None and bool(self.logprobs or self.sampler_logprobs)
+
+    @property
     def as_message(self) -> Message:
         return self.message or {"role": "assistant", "content": str(self.action)}
 

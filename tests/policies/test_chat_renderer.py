@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import re
 
 import chats
 import pytest
@@ -383,3 +384,68 @@ def test_a_completion_follows_its_prompt_without_gaining_a_space(prompt, reply):
     (learned,) = demonstrated(rendering, turns_of(prompt, reply))
     assert learned.context == rendering.render(History((), View(prompt))).context
     assert text_of(rendering, learned.context[1:] + learned.tokens) == f"{prompt}{reply}</s>"
+
+
+def test_a_conversation_that_is_given_whole_again_is_read_once():
+    rendering, steps, messages = renderer("llama"), [], [say("system", "Be good")]
+    for question in ("One?", "Two?", "Three?"):
+        messages.append(say("user", question))
+        decision = sampled(rendering, steps, view_of(list(messages)), "Yes", "<|shut|>")
+        assert text_of(rendering, decision.context) == oracle(rendering, messages)
+        messages.append(say("assistant", "Yes"))
+
+
+@pytest.mark.parametrize("vocabulary", chats.VOCABULARIES)
+@pytest.mark.parametrize("style", ["plain", "gemma"])
+def test_a_rendered_text_is_learned_as_it_is(style, vocabulary):
+    rendering = renderer(style, vocabulary)
+    text = oracle(rendering, [say("user", "Hi"), say("assistant", "go")], add_generation_prompt=False)
+    (learned,) = demonstrated(rendering, turns_of("", text))
+    assert (len(learned.context), learned.context + learned.tokens) == (1, ids_of(rendering, text.rstrip()))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_truncation_keeps_the_format_of_a_rendered_prompt(side):
+    rendering = renderer("gemma", window=128, truncate=side)
+    before, after = oracle(rendering, [say("user", "@")]).split("@")
+    context = rendering.render(History((), View(before + "a" * 200 + "b" * 200 + after))).context
+    text = text_of(rendering, context)
+    assert (len(context), text.startswith(before), text.endswith(after)) == (120, True, True)
+    assert (text.count("b") > 50) == (side == "left")
+
+
+def test_results_that_outgrow_the_window_are_cut_and_the_question_stays():
+    rendering, steps, view = renderer("plain", window=700), [], view_of([say("user", "Sum?")], TOOLS)
+    for _ in range(3):
+        decision = sampled(
+            rendering, steps, view, "<tool_call>", '{"name":"add"}', "</tool_call>", "<|shut|>"
+        )
+        assert len(decision.context) <= 700 - 8
+        assert re.search(r"Sum\?.*<\|open\|>assistant\n$", text_of(rendering, decision.context), re.DOTALL)
+        view = view_of([say("tool", "z" * 2000)], TOOLS)
+
+
+@pytest.mark.parametrize("chat", ["auto", False])
+def test_a_long_dialogue_of_a_data_set_loses_no_turn(chat):
+    rendering = renderer("plain", window=128, chat=chat)
+    last = demonstrated(rendering, turns_of([], [say("user", "z" * 50), say("assistant", "go")] * 3))[-1]
+    assert text_of(rendering, last.context).count("z") == 150
+
+
+def test_a_turn_without_a_closing_token_ends_with_the_next_turns_opening():
+    tok = chats.tokenizer(
+        "{% for m in messages %}{{ {'user': '<|open|>', 'tool': '<|call|>'}.get(m.role, '<|body|>') }}"
+        "{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}{% endfor %}"
+        "{{ '<|body|>' * add_generation_prompt }}"
+    )
+    model = tiny.gpt2(tok, n_positions=1024)
+    model.generation_config.eos_token_id = tok.convert_tokens_to_ids(["<|open|>", "<|call|>"])
+    rendering = make_renderer(sayso.load(model, tok), Config(), TODAY)
+    messages = [
+        say("user", "?"),
+        say("assistant", tool_calls=[call("add")]),
+        say("tool", "3"),
+        say("assistant", "3"),
+    ]
+    ends = [text_of(rendering, each.tokens[-1:]) for each in demonstrated(rendering, turns_of([], messages))]
+    assert ends == ["<|call|>", "<|open|>"]

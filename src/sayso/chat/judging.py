@@ -17,16 +17,22 @@ def judged_ids(
     tools: Sequence[Schema] = (),
     window: int | None = None,
 ) -> Ids:
-    """The ids of the two in the chat template, or as one text without it. A `window` cuts from the left."""
+    """The ids of the two in the chat template, or as one text without it.
+
+    A `window` cuts from the left, since the end is the reply, which is being judged.
+    """
     if template is None:
         adjoins = isinstance(prompt, str) and isinstance(reply, str) and getattr(reply, "adjoins", True)
         text = text_of(prompt) + ("" if adjoins or not prompt else " ") + text_of(reply)
         found = tokenizer(text, return_special_tokens_mask=True, verbose=False)
-        return _cut(tuple(found["input_ids"]), [*found["special_tokens_mask"], 0].index(0), window)
+        ids, kept = tuple(found["input_ids"]), [*found["special_tokens_mask"], 0].index(0)
+        return ids if window is None or len(ids) <= window else ids[:kept] + ids[kept - window :]
     encode = template.speller.encode
     if isinstance(prompt, str) and template.is_rendered(prompt):
-        ending = template.end_text + template.ending.tail
-        return _cut(encode(template.with_one_bos(prompt) + text_of(reply) + ending), 1, window)
+        ids = encode(
+            template.with_one_bos(prompt) + text_of(reply) + template.end_text + template.ending.tail
+        )
+        return ids if window is None or len(ids) <= window else template.shortened_ids(ids, window, "left")
     messages = joined(as_messages(prompt) if prompt else [], as_messages(reply, "assistant"))
     conversation = Conversation(messages, tools)
     ids = encode(template.whole(conversation))
@@ -34,8 +40,3 @@ def judged_ids(
         return ids
     shorter = conversation.shortened(lambda each: len(encode(template.whole(each))) <= window, "left")
     return encode(template.whole(shorter))
-
-
-def _cut(ids: Ids, kept: int, window: int | None) -> Ids:
-    """The first `kept` ids, and as many of the last as fit. The end is the reply, which is being judged."""
-    return ids if window is None or len(ids) <= window else ids[:kept] + ids[kept - window :]

@@ -188,6 +188,11 @@ def text_of(value: TextOrMessages) -> str:
     return value if isinstance(value, str) else "\n".join(map(content_of, value))
 
 
+def squeezed(text: str) -> str:
+    """A text without its whitespace, which templates add and trim."""
+    return "".join(text.split())
+
+
 def without_system(messages: Sequence[Message]) -> list[Message]:
     return [message for message in messages if message["role"] not in SYSTEM_ROLES]
 

@@ -46,6 +46,12 @@ class ReplyParser:
             return Parsed(plain, found.broken_calls)
         return Parsed(plain | found.message | {"content": self._cleaned(content)}, found.broken_calls)
 
+    def reads_own_calls(self) -> bool:
+        """Whether a call is recognised where the model writes it as the template does."""
+        asked, text = self.template.demonstration(Conversation([ASK], [TOOL]), CALL)
+        tokens = self.template.speller.split(asked, text)[1][:-1]
+        return "tool_calls" in self.parse(tokens, text, asked, [TOOL]).message
+
     def visible(self, tokens: Ids) -> Ids:
         return tuple(token for token in tokens if token not in self.hidden)
 

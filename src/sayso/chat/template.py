@@ -1,6 +1,7 @@
 """A tokenizer's chat template. What it does is found by asking it, so that no model family is named here."""
 
 import datetime
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 from sayso.chat.calls import calls_as_text, describe_tools, results_as_text
 from sayso.chat.conversation import SAMPLED, Conversation
-from sayso.chat.messages import Message, as_messages, content_of
+from sayso.chat.messages import Message, as_messages, content_of, squeezed
 from sayso.chat.tokens import Ids, Speller, shared_length
 from sayso.errors import UsageError
 
@@ -158,6 +159,18 @@ class ChatTemplate:
         has_one = rendered.startswith(bos) or self._probe(ASK).startswith(bos)
         return bos + self._without_bos(rendered) if has_one else rendered
 
+    def shortened_ids(self, ids: Ids, most: int, side: str) -> Ids:
+        """A rendered text's ids, cut in its longest stretch between the format's tokens. Role names stay."""
+        runs = [tuple(run) for _, run in itertools.groupby(ids, self.speller.added.__contains__)]
+        at = max(range(len(runs)), key=lambda at: len(runs[at]))
+        margin, extra = len(self.speller.encode(self.ending.bridge)) + 2, len(ids) - most
+        if len(runs[at]) < extra + 2 * margin:
+            raise UsageError(
+                f"A rendered text is {extra} tokens too long. Give it as messages, which can be cut."
+            )
+        start = sum(map(len, runs[:at])) + (margin if side == "left" else len(runs[at]) - margin - extra)
+        return ids[:start] + ids[start + extra :]
+
     def _without_bos(self, text: str) -> str:
         while (bos := self.tokenizer.bos_token) and text.startswith(bos):
             text = text.removeprefix(bos)
@@ -170,7 +183,16 @@ class ChatTemplate:
     def _closed(self, conversation: Conversation) -> str:
         """A conversation's text up to the end token of its last reply."""
         text = self.whole(conversation).removesuffix(self.ending.tail)
-        return text if text.endswith(self.ending.closers) else text + self.end_text
+        if text.endswith(self.ending.closers):
+            return text
+        # Such a turn ends with the token that opens the next, which differs where a tool answers.
+        if "tool_calls" in conversation.messages[-1]:
+            following = self._probe(ASK, CALL, _RESULT, tools=[TOOL]).removeprefix(
+                self._probe(ASK, CALL, tools=[TOOL])
+            )
+            if opener := [token for token in self._first_mark(following) if token in self._declared]:
+                return text + self._text_of(opener[0])
+        return text + self.end_text
 
     def _adapted(self, conversation: Conversation) -> Conversation:
         """The conversation, with whatever the template would ignore or refuse written as text."""
@@ -295,10 +317,6 @@ class ChatTemplate:
 
     def _text_of(self, token: int) -> str:
         return self.speller.decode([token])
-
-
-def squeezed(text: str) -> str:
-    return "".join(text.split())
 
 
 def _open_tag(text: str) -> str:

@@ -90,7 +90,7 @@ class Origin:
     """Where in a run a reply was written."""
 
     update: int = 0  # the updates before it
-    updates: int = 0  # all that the run is to have
+    updates: int = 1  # all that the run is to have
     journal: str | None = None  # the file that keeps the results of tools until the next checkpoint
     seed: int = 0  # of the policy's draw, which no other reply of the update shares
     date: str | None = None  # that chat templates print in this run

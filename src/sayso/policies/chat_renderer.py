@@ -5,21 +5,23 @@ the template keeps, since tokenising that text again could give other ids.
 """
 
 import itertools
+import logging
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from sayso.chat.calls import calls_as_text, results_as_text
 from sayso.chat.conversation import SAMPLED, Conversation
-from sayso.chat.messages import REASONING, SYSTEM_ROLES, Message, as_messages, content_of, is_begun
+from sayso.chat.messages import REASONING, Message, as_messages, content_of, is_begun, squeezed
 from sayso.chat.replies import ReplyParser
-from sayso.chat.template import ASK, ChatTemplate, squeezed
+from sayso.chat.template import ASK, ChatTemplate
 from sayso.config.schema import Config
 from sayso.envs.contract import View
-from sayso.envs.prompts import PROMPTS
 from sayso.errors import UsageError
 from sayso.model import Generation, LanguageModel
-from sayso.policies.renderer import Context, Renderer, filter_observation, first_view, is_plain_text
+from sayso.policies.dialogue import Dialogue, is_tool_result
+from sayso.policies.renderer import Context, Renderer, first_view, is_plain_text
 from sayso.types import Decision, History, Ids
 
 
@@ -27,9 +29,13 @@ def make_renderer(lm: LanguageModel, config: Config, date: str) -> Renderer:
     """The renderer that `prompt.chat` asks for. `date` is the day that a chat template prints."""
     if lm.tokenizer is None:
         raise UsageError(f"{config.model.name} has no tokenizer. Save the model's own into its folder.")
-    if uses_chat(config, lm.tokenizer, lm.is_encoder_decoder):
-        return ChatRenderer(lm, config, date)
-    return Renderer(lm, config)
+    chats = uses_chat(config, lm.tokenizer, lm.is_encoder_decoder)
+    source = str(lm.tokenizer.chat_template) if chats else ""
+    if unread := [key for key in config.prompt.chat_kwargs if key not in source]:
+        logging.getLogger("sayso").warning(
+            "prompt.chat_kwargs.%s is read by no chat template here.", unread[0]
+        )
+    return ChatRenderer(lm, config, date) if chats else Renderer(lm, config)
 
 
 def uses_chat(config: Config, tokenizer: Any, is_encoder_decoder: bool) -> bool:
@@ -48,42 +54,37 @@ class ChatRenderer(Renderer):
         self.parser = ReplyParser(self.template)
         self.continues_text = False
         self.end_token, self.stop_tokens = self.template.ending.token, self.template.ending.stops
-        # The default template labels an observation, which a message's role does already.
-        is_default = self.whole == replace(PROMPTS["plain"], history=None)
-        self.for_messages = replace(self.whole, turn="{observation}", cue="") if is_default else self.whole
+        self.dialogue = Dialogue(config, self._said)
 
-    def render(self, history: History, candidates: Sequence[str] = ()) -> Context:
+    def render(self, history: History, candidates: Sequence[str] = (), *, is_data: bool = False) -> Context:
         if is_plain_text(history):
             return super().render(history, candidates)
         if self._is_rendered(history.view):
-            return self._with_options(self._from_text(history.view.observation), candidates)
+            return self._from_text(history, candidates)
 
         def of(conversation: Conversation, text: str, extends: bool) -> Context:
             extended = self._extended(history, conversation, text) if extends else None
             return self._with_options(extended or self._spliced(history, conversation, text), candidates)
 
-        return self._fitted(history, of)
+        return self._fitted(history, of, is_data)
 
     def render_reply(self, history: History, reply: str, finished: bool) -> tuple[Context, bool]:
-        if (
-            is_plain_text(history)
-            or self._is_rendered(history.view)
-            or self._is_rendered(first_view(history))
-        ):
+        if is_plain_text(history) and self.template.is_rendered(reply):
+            text = self.template.with_one_bos(reply)
+            start = self.speller.decode(first := self.speller.encode(text)[:1])
+            return self.followed_by(history, Context(start, first, ()), text.removeprefix(start), finished)
+        if is_plain_text(history) or any(map(self._is_rendered, (history.view, first_view(history)))):
             return super().render_reply(history, reply, finished)
-        message = getattr(reply, "message", None) or {"role": "assistant", "content": reply}
-        if isinstance(message["content"], str):
-            message = message | {"content": self.without_end(message["content"])[0]}
+        message = self._without_end(getattr(reply, "message", None) or as_messages(reply, "assistant")[0])
 
         def of(conversation: Conversation, text: str, extends: bool) -> Context:
             before, answer = self.template.demonstration(conversation, message)
             context, tokens = self.speller.split(before, answer if finished else self.without_end(answer)[0])
             if not tokens:
                 raise UsageError(f"the demonstrated action {reply!r} has no tokens to learn")
-            context = context or tuple(self.lm.encode("")[0])
             return replace(self._continuing(history, before, context), options=(tokens,))
 
-        context, window = self._fitted(history, of), self.lm.window
+        context, window = self._fitted(history, of, history.view.messages is not None), self.lm.window
         if window and self.lm.token_rules.truncate and self.outgrows_window(context):
             return replace(context, options=(context.options[0][: window - len(context.context)],)), False
         return context, finished
@@ -104,11 +105,11 @@ class ChatRenderer(Renderer):
             message = None
         return {"action": action, "message": message, "broken_calls": parsed.broken_calls}
 
-    # From an episode to a conversation
+    # The conversation and its text
 
     def _prompt(self, history: History, since: int) -> tuple[Conversation, str]:
         """The conversation from step `since` on, and its text."""
-        conversation = self._conversation(history, since)
+        conversation = self.dialogue.conversation(history, since)
         try:
             return conversation, self._text(history, conversation)
         except UsageError:
@@ -119,37 +120,14 @@ class ChatRenderer(Renderer):
         writes = history.view.actions is None
         return self.template.prompt(conversation) if writes else self.template.choice_prompt(conversation)
 
-    def _conversation(self, history: History, since: int) -> Conversation:
-        steps, first = history.steps, first_view(history)
-        views = [*(step.view for step in steps), history.view]
-        asked = since
-        while asked and (views[asked].messages or [ASK])[0]["role"] == "tool":
-            asked -= 1  # a tool's result means nothing without the question and the call
-        shown = [asked] * (asked < since) + list(range(since, len(views)))
-        messages = self._heard(views[asked], 0)
-        for number, (before, at) in enumerate(itertools.pairwise(shown), 1):
-            reply = steps[at - 1].decision
-            said = reply.as_message | {SAMPLED: self._split_end(reply)[0] if _was_sampled(reply) else ()}
-            if isinstance(said["content"], str) and not reply.logprobs:
-                said["content"] = self.without_end(said["content"])[0]
-            so_far = Conversation(messages, begun=is_begun(views[before].messages or ()))
-            messages = [*so_far.answered(said).messages, *self._heard(views[at], number)]
-        if not (messages and messages[0]["role"] in SYSTEM_ROLES):
-            own = list(itertools.takewhile(lambda each: each["role"] in SYSTEM_ROLES, first.messages or ()))
-            system = first.info.get("system_prompt", self.settings.system)
-            messages = (own or (as_messages(system, "system") if system else [])) + messages
-        options = first.info.get("chat_kwargs") or {}
-        return Conversation(messages, history.view.tools, options, is_begun(history.view.messages or ()))
+    def _said(self, reply: Decision) -> Message:
+        if reply.is_sampled:
+            return reply.as_message | {SAMPLED: self._split_end(reply)[0]}
+        return self._without_end(reply.as_message) | {SAMPLED: ()}
 
-    def _heard(self, view: View, number: int) -> list[Message]:
-        """A view's messages. The prompt template applies to a string, or to the user's last message."""
-        prompt = self.whole if view.messages is None else self.for_messages
-        messages = as_messages(view.prompt)
-        for at in [at for at, message in enumerate(messages) if message["role"] == "user"][-1:]:
-            seen = filter_observation(replace(view, observation=content_of(messages[at])), self.settings)
-            if (content := prompt.message(seen, first=number == 0, index=number)) != content_of(messages[at]):
-                messages[at] = messages[at] | {"content": content}
-        return messages
+    def _without_end(self, message: Message) -> Message:
+        is_text = isinstance(message["content"], str)
+        return message | {"content": self.without_end(message["content"])[0]} if is_text else message
 
     def _with_refused_calls_as_text(self, conversation: Conversation) -> Conversation:
         """A model may write what its template refuses, such as a broken call. That must not end the run."""
@@ -162,29 +140,31 @@ class ChatRenderer(Renderer):
             at += 1
         return conversation.with_messages(messages)
 
-    def _fitted(self, history: History, of: Callable[[Conversation, str, bool], Context]) -> Context:
+    def _fitted(
+        self, history: History, of: Callable[[Conversation, str, bool], Context], is_data: bool
+    ) -> Context:
         """The context that `of` makes of the conversation, or of as much of it as the settings let fit."""
-        steps, shown, window = history.steps, self.shown(history), self.lm.window
+        steps, shown, side = history.steps, self.shown(history), self.lm.token_rules.truncate
         since = max(len(steps) + 1 - shown, 0) if shown else steps[-1].decision.since if steps else 0
         conversation, text = self._prompt(history, since)
         context = of(conversation, text, bool(steps) and steps[-1].decision.since == since < len(steps))
-        if self.settings.history == "auto" and since < len(steps) and self.outgrows_window(context):
+        if self.settings.history == "auto" and not is_data and steps and self.outgrows_window(context):
             since = len(steps)
             conversation, text = self._prompt(history, since)
             context = of(conversation, text, False)
-        if window and (side := self.lm.token_rules.truncate):
-            # A written reply gets up to half of the window, as in `lm.generate`.
-            room = max(map(len, context.options), default=self.reply_room)
-            most = window - (room if history.view.actions else min(room, window // 2))
+            side = side or ("right" if is_tool_result(history.view) else None)  # the model asked for too much
+        if side and len(context.context) > (most := self._longest_context(history, context)):
 
             def shorter(each: Conversation) -> Context:
                 return of(each, self._text(history, each), False)
 
-            if len(context.context) > most:
-                context = shorter(
-                    conversation.shortened(lambda each: len(shorter(each).context) <= most, side)
-                )
+            context = shorter(conversation.shortened(lambda each: len(shorter(each).context) <= most, side))
         return replace(context, since=since)
+
+    def _longest_context(self, history: History, context: Context) -> int:
+        """What truncation leaves. A written reply gets up to half of the window, as in `lm.generate`."""
+        window, room = self.lm.window or sys.maxsize, max(map(len, context.options), default=self.reply_room)
+        return window - (room if history.view.actions else min(room, window // 2))
 
     # From its text to ids
 
@@ -192,7 +172,7 @@ class ChatRenderer(Renderer):
         """The last context, its reply and what follows, or None if the template has rewritten either."""
         last = history.steps[-1]
         is_verbatim = last.decision.since == 0 and self._is_rendered(first_view(history))
-        if not (is_verbatim or _was_sampled(last.decision)):
+        if not (is_verbatim or last.decision.is_sampled):
             return None
         tokens, end = self._split_end(last.decision)
         before = self._prompt(History(history.steps[:-1], last.view), last.decision.since)[1].rstrip(" ")
@@ -234,7 +214,7 @@ class ChatRenderer(Renderer):
                 ids += self.speller.encode_after(text[:done], text[done : done + start]) + kept
                 done += stop
         ids += self.speller.encode_after(text[:done], text[done:].rstrip(" "))
-        return self._continuing(history, text, ids or tuple(self.lm.encode("")[0]))
+        return self._continuing(history, text, ids)
 
     def _continuing(self, history: History, text: str, ids: Ids) -> Context:
         """A context whose prompt is only the new text, if its ids extend those of the last step."""
@@ -243,11 +223,17 @@ class ChatRenderer(Renderer):
             if ids[: len(earlier)] == earlier:
                 spaces = text[len(text.rstrip(" ")) :]
                 return Context(self.speller.spell(ids[len(earlier) :]) + spaces, ids, (), continues=True)
-        return Context(text, ids, ())
+        return Context(text, ids or tuple(self.lm.encode("")[0]), ())
 
-    def _from_text(self, rendered: str) -> Context:
-        text = self.template.with_one_bos(rendered)
-        return Context(text, self.speller.encode(text.rstrip(" ")), ())
+    def _from_text(self, history: History, candidates: Sequence[str]) -> Context:
+        """The context for an observation that is rendered already."""
+        text = self.template.with_one_bos(history.view.observation)
+        context = self._with_options(Context(text, self.speller.encode(text.rstrip(" ")), ()), candidates)
+        most, side = self._longest_context(history, context), self.lm.token_rules.truncate
+        if not side or len(context.context) <= most:
+            return context
+        ids = self.template.shortened_ids(context.context, most, side)
+        return replace(context, prompt=self.speller.decode(ids) + text[len(text.rstrip(" ")) :], context=ids)
 
     def _with_options(self, context: Context, candidates: Sequence[str]) -> Context:
         before = context.prompt.rstrip(" ")
@@ -263,7 +249,3 @@ class ChatRenderer(Renderer):
         """A reply's ids, and apart from them its end token if it has one."""
         tokens = reply.tokens
         return (tokens[:-1], tokens[-1:]) if tokens and tokens[-1] in self.stop_tokens else (tokens, ())
-
-
-def _was_sampled(decision: Decision) -> bool:
-    return decision.choice is None and bool(decision.logprobs)

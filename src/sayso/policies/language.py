@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from sayso.config.schema import Config
 from sayso.distributed.group import Group
 from sayso.distributed.tensors import local_part
-from sayso.envs.contract import View
+from sayso.envs.contract import Reply, View
 from sayso.functional import kl_estimate, token_entropy
 from sayso.model import Generation, LanguageModel, Output
 from sayso.model.gradients import GradientStep
@@ -134,6 +134,8 @@ class LanguagePolicy(Policy):
             return Decision(
                 action, **vars(self.renderer.render(history, history.view.actions)), choice=choice
             )
+        if history.view.tools and not isinstance(action, Reply):
+            action = Reply(action)  # which finds the calls in it
         context, finished = self.renderer.render_reply(history, action, finished)
         return Decision(
             str(action), **vars(context), finished=finished, message=getattr(action, "message", None)

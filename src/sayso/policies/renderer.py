@@ -48,8 +48,11 @@ class Renderer:
         self.end_token: int | None = lm.tokenizer.eos_token_id  # of a demonstrated reply
         self.stop_tokens = lm.end_tokens  # of a sampled one
 
-    def render(self, history: History, candidates: Sequence[str] = ()) -> Context:
-        """The context in which to score the candidates, or to write where there are none."""
+    def render(self, history: History, candidates: Sequence[str] = (), *, is_data: bool = False) -> Context:
+        """The context in which to score the candidates, or to write where there are none.
+
+        With `prompt.history=auto`, a history that outgrows the window starts afresh, unless it `is_data`.
+        """
         check_plain(history.view.messages or (), history.view.tools)
         shown, steps = self.shown(history), history.steps
         if shown or self.lm.is_encoder_decoder or not steps:
@@ -61,7 +64,7 @@ class Renderer:
         ids = last.context + last.tokens + self.speller.encode_after(self.speller.spell(last.tokens), kept)
         options = tuple(self.speller.encode(text[len(kept) :] + candidate) for candidate in candidates)
         grown = Context(text, ids, options, continues=True)
-        if self.settings.history == "auto" and self.outgrows_window(grown):
+        if self.settings.history == "auto" and not is_data and self.outgrows_window(grown):
             return self._afresh(History((), history.view), candidates, None)
         return grown
 
@@ -69,7 +72,13 @@ class Renderer:
         """The context with a demonstrated reply as its one option, and whether that reply is whole."""
         if message := getattr(reply, "message", None):
             check_plain([message | {"role": "user"}], ())
-        context = self.render(history)
+        context = self.render(history, is_data=history.view.messages is not None)
+        return self.followed_by(history, context, reply, finished)
+
+    def followed_by(
+        self, history: History, context: Context, reply: str, finished: bool
+    ) -> tuple[Context, bool]:
+        """As `render_reply`, for a text that directly follows the context's, with one BOS and one end."""
         text, ending = self.without_end(reply)
         if not context.prompt and not self.lm.is_encoder_decoder:  # the context is a BOS already
             text = _without_start(text, self.speller.decode(context.context))
@@ -86,7 +95,8 @@ class Renderer:
         if not tokens:
             raise UsageError(f"the demonstrated action {reply!r} has no tokens to learn")
         if window and len(context.context) + len(tokens) > window:
-            context = self.render(history, [text])  # which makes room for it, or refuses
+            # This makes room for the reply, or refuses it.
+            context = self.render(history, [text], is_data=history.view.messages is not None)
         return replace(context, options=(tokens,)), finished
 
     def render_whole(
@@ -115,9 +125,9 @@ class Renderer:
             return 1
         return shown if isinstance(shown, int) else None
 
-    def outgrows_window(self, context: Context, room: int | None = None) -> bool:
-        """Whether the candidates, or else `room` tokens or the longest reply, would not fit after it."""
-        room = max(map(len, context.options), default=self.reply_room if room is None else room)
+    def outgrows_window(self, context: Context) -> bool:
+        """Whether the candidates, or else the longest reply, would not fit after the context."""
+        room = max(map(len, context.options), default=self.reply_room)
         return bool(self.lm.window and len(context.context) + room > self.lm.window)
 
     def without_end(self, text: str) -> tuple[str, Ids]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from sayso.chat.conversation import Conversation
 from sayso.chat.messages import Message, Schema, as_messages, content_of, is_begun
+from sayso.chat.replies import ReplyParser
 from sayso.chat.template import ANSWER, MARK, ChatTemplate
 from sayso.config import loading
 from sayso.config.schema import LANGUAGE_KINDS, Config
@@ -19,6 +20,8 @@ from sayso.policies.chat_renderer import uses_chat
 from sayso.policies.renderer import check_plain
 from sayso.rollouts.transcripts import Transcript
 from sayso.runs.folder import starting_run
+
+logger = logging.getLogger("sayso")
 
 # Templates that ignore these lose nothing by it.
 _BOOKKEEPING = {"role", "tool_calls", "tool_call_id", "weight"}
@@ -40,6 +43,12 @@ def check_conversations(
     template = _chat_template(config) if has_messages or tools else None
     if template is None:
         check_plain((), tools)
+    elif tools and not ReplyParser(template).reads_own_calls():
+        logger.warning(
+            "%s writes tool calls in a form that cannot be read, so they will not be carried out. "
+            "Give its tokenizer a response_template.",
+            config.model.name,
+        )
     reader, counts, first = _Reader(template), Counter[str](), dict[str, str]()
     for name, conversation, unused in _conversations(rows, problems, tools, template is not None):
         with blame(name):
@@ -47,9 +56,7 @@ def check_conversations(
                 counts[part] += 1
                 first.setdefault(part, name)
     for part in sorted(counts):
-        logging.getLogger("sayso").warning(
-            "Left out: %s. Rows: %d, as in %s.", part, counts[part], first[part]
-        )
+        logger.warning("Left out: %s. Rows: %d, as in %s.", part, counts[part], first[part])
 
 
 def _chat_template(config: Config) -> ChatTemplate | None:
