@@ -146,8 +146,8 @@ def test_markup_and_escapes_stay_text(show, tmp_path):
     metrics = [{**line, text: line["update"]} for line in updates([0.0, 1.0])]
     odd = write_run(tmp_path / "<i>odd", metrics, [chosen, chat, chat], prompt={"system": MARKUP + "\x1b"})
     page = show(odd, write_run(tmp_path / "plain", prompt={"system": "plain"}))
-    assert texts(page, "#columns dd, .message:not(.own) .role, #viewer .text") == [shown] * 7
-    assert texts(page, ".call") == [f"calls {shown}({shown})", f"broken call {shown}"]
+    assert texts(page, "#columns dd, .message:not(.own) .role, #viewer .text") == [shown] * 5
+    assert texts(page, ".message .call") == [f"calls {shown}({shown})", f"broken call {shown}"]
     assert (texts(page, "#columns dt")[0], texts(page, ".earned span")[1]) == (shown, f"{shown} 1.000")
     assert "<img src=x" in page.get_attribute(".token", "title")
     page.click("#list button:last-child")
