@@ -29,7 +29,7 @@ app = typer.Typer(
 
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 AgentName = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, an export or a model's name.")]
-Which = Annotated[str, typer.Option(help="last, best or an update's number.")]
+Which = Annotated[str, typer.Option(help="last, best, an update's number, or 0 for the untrained agent.")]
 Greedy = Annotated[bool, typer.Option("--greedy", help="Take the likeliest action, and do not sample.")]
 
 
@@ -76,11 +76,25 @@ def evaluate(
     episodes: Annotated[int, typer.Option(help="How many held-out levels to play.")] = 200,
     greedy: Greedy = False,
     checkpoint: Which = "last",
+    samples: Annotated[
+        int | None, typer.Option(metavar="K", help="Play each level K times, and add pass@K.")
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the episodes as JSON lines.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")] = False,
 ) -> None:
     """Measure an agent on levels that training never uses."""
     with _output_to_stderr():
-        found = sayso.evaluate(run, overrides or [], episodes=episodes, greedy=greedy, checkpoint=checkpoint)
+        found = sayso.evaluate(
+            run,
+            overrides or [],
+            episodes=episodes,
+            greedy=greedy,
+            checkpoint=checkpoint,
+            samples=samples,
+            save=save,
+        )
     from sayso.training.evaluation import describe
 
     if _is_main():

@@ -50,6 +50,8 @@ def find_callable(name: str, key: str) -> Callable[..., Any]:
     """Import `module:callable`, also from the working directory. `key` is the setting that named it."""
     if name in GIVEN:
         return GIVEN[name]
+    if ":" not in name:  # pkgutil would take module.callable, which no check of a folder's names looks for
+        raise UsageError(f"{key}: write {name!r} as module:callable.")
     _search_working_directory()
     try:
         found = pkgutil.resolve_name(name)

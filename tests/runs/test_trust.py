@@ -97,6 +97,18 @@ def test_nor_can_it_name_code_that_came_with_it(run, name):
     assert not Path("ran").exists()
 
 
+@pytest.mark.parametrize("name", ["subprocess:getoutput", "subprocess.getoutput"])
+def test_nor_can_its_tools(run, name):
+    edit(
+        run,
+        "env",
+        id="sayso/Prompts-v0",
+        kwargs={"prompts": ["a", "b"], "reward": ["mine:pay"], "tools": [name]},
+    )
+    with pytest.raises(sayso.UsageError, match=r"not code of your own|as module:callable"):
+        sayso.evaluate(run)
+
+
 def test_nor_can_its_algorithm(run):
     edit(run, "algorithm", name="os:mkdir", kwargs={"path": "ran"})
     with pytest.raises(sayso.UsageError, match=r"os:mkdir as algorithm\.name"):

@@ -70,7 +70,7 @@ def test_validation_plays_with_the_newest_weights(word_model, tmp_path, monkeypa
 
     monkeypatch.setattr("sayso.training.evaluation.play", spying)
     run = runs.train(tmp_path, word_model, MIXED, {"rollout.lag": 1, "eval": {"every": 2, "episodes": 2}})
-    assert all(weight.equal(versions[0][name]) for name, weight in runs.weights(run).items())
+    assert all(weight.equal(versions[-1][name]) for name, weight in runs.weights(run).items())
 
 
 def test_playing_overlaps_learning_and_stays_in_the_main_thread(gpt2_folder, tmp_path, monkeypatch):

@@ -33,7 +33,8 @@ def check_training(config: Config) -> Digests:
     if config.model.checkpoint != "last" and not RunFolder(str(config.output)).start.exists():
         if not (earlier := RunFolder(config.model.name)).exists():
             raise UsageError(f"model.checkpoint is for a run as model.name, and {config.model.name} is none")
-        earlier.checkpoint(config.model.checkpoint)
+        if not earlier.checkpoint(config.model.checkpoint).state["update"]:
+            raise UsageError(f"model.checkpoint: {earlier.path} has trained nothing by then. Give its model.")
     algorithm = find_algorithm(config.algorithm)
 
     from sayso.training.build import check_algorithm

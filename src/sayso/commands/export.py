@@ -61,6 +61,7 @@ def _check_adapter(run: str | os.PathLike[str], config: Config) -> None:
 def _write(source: ModelSource, folder: Path, adapter: bool) -> None:
     from safetensors.torch import save_file
 
+    from sayso.commands.card import model_card
     from sayso.commands.load import language_policy
     from sayso.model.adapters import merged
 
@@ -72,41 +73,8 @@ def _write(source: ModelSource, folder: Path, adapter: bool) -> None:
     shared = shareable(recorded(source.config))
     policy = {"format": FORMAT, "config": policy_settings(shared), "agent": agent.state()}
     policy["checkpoint"] = source.checkpoint and source.checkpoint.state["files"][WEIGHTS]
+    if source.tools:
+        policy["tools"] = source.tools
     (folder / POLICY_FILE).write_text(json.dumps(policy, indent=2), encoding="utf-8")
     trained_rows.write(folder, trained_rows.read(source.config.output, best=source.is_best))
-    (folder / "README.md").write_text(_card(source, shared, adapter, agent), encoding="utf-8")
-
-
-def _card(source: ModelSource, shared: dict[str, Any], adapter: bool, agent: Any) -> str:
-    """The model card, made from the shareable settings."""
-    assert source.checkpoint is not None
-    state, base = source.checkpoint.state, shared["model"]["name"]
-    local = base != source.config.model.name  # the Hub refuses a folder's name as a base model
-    kind = "Seq2SeqLM" if agent.lm.is_encoder_decoder else "CausalLM"
-    loader = f"Auto{'Peft' if adapter else ''}ModelFor{kind}"
-    library = "peft" if adapter else "transformers"
-    lines = [
-        "---",
-        f"library_name: {library}",
-        *([] if local else [f"base_model: {json.dumps(base)}"]),
-        "tags: [sayso, reinforcement-learning]",
-        "---",
-        "",
-        f"# `{base}`, trained with sayso",
-        "",
-        f"Trained by `{shared['algorithm']['name']}` on `{shared['env']['id']}` "
-        f"for {state['update']} updates ({state['steps']} steps), from seed {shared['seed']}. "
-        "The base model's licence applies.",
-        "",
-        "```python",
-        f"from {library} import {loader}",
-        "",
-        f'model = {loader}.from_pretrained("path/to/this/folder")',
-        "```",
-        "",
-        f"`{POLICY_FILE}` holds the prompt and the rule that turns scores into a choice. "
-        "`sayso.load_agent` applies both.",
-    ]
-    if agent.export_note:
-        lines += ["", agent.export_note]
-    return "\n".join(lines) + "\n"
+    (folder / "README.md").write_text(model_card(source, shared, adapter, agent), encoding="utf-8")

@@ -8,7 +8,7 @@ from typing import Any
 
 from sayso.commands import on_workers
 from sayso.commands.checks import check_playing
-from sayso.commands.evaluate import MOST_EPISODES, measure_policy
+from sayso.commands.evaluate import MOST_EPISODES, Request, measure_policy
 from sayso.config.loading import Override, replaced, with_env_defaults
 from sayso.config.schema import Config, template_of
 from sayso.envs.factory import built_in_factory
@@ -99,7 +99,9 @@ def _play_as_worker(
     with join(config.distributed.timeout) as group:
         policy = open_policy(source, group)
         for name, settings in tests.items():
-            results[name] = measure_policy(policy.with_prompt(settings), settings, group, episodes, greedy)
+            results[name], _ = measure_policy(
+                policy.with_prompt(settings), settings, group, Request(episodes, greedy)
+            )
             if group.is_main:
                 logging.getLogger("sayso").info("%s: success %.2f", name, results[name]["success"])
     return results

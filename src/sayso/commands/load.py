@@ -8,6 +8,7 @@ from typing import Any
 
 import sayso.model
 from sayso.algorithms.base import Algorithm
+from sayso.chat.messages import Schema, TextOrMessages, as_messages
 from sayso.config.loading import Override, listed
 from sayso.config.schema import Config
 from sayso.distributed.group import Group
@@ -89,23 +90,33 @@ def load(model: Any, tokenizer: Any = None, **options: Any) -> sayso.model.Langu
 class TrainedAgent:
     """An agent to call from a program. It remembers the episode until `reset`."""
 
-    def __init__(self, policy: Policy, seed: int = 0) -> None:
+    def __init__(self, policy: Policy, seed: int = 0, tools: Sequence[Schema] = ()) -> None:
         self._policy = policy
         self._seed = seed
+        self._tools = tools
         self._draws = 0
         self._steps: list[Step] = []
         self.last: Decision | None = None
 
     def act(
         self,
-        observation: str,
+        observation: TextOrMessages,
         actions: Sequence[str] | None = None,
         goal: str | None = None,
         *,
+        tools: Sequence[Any] | None = None,
         greedy: bool = True,
     ) -> str:
-        """The agent's choice among `actions`, or what it writes where there are none."""
-        view: View = read_reset((observation, {"actions": actions, "goal": goal}))
+        """The agent's choice among `actions`, or what it writes where there are none.
+
+        `observation` is what is new since its last action, or the whole conversation again. `tools`, as
+        functions or schemas, hold for the episode. By default they are those of the run's settings.
+        """
+        if tools is None:
+            tools = self._steps[-1].view.tools if self._steps else self._tools
+        view: View = read_reset((observation, {"actions": actions, "goal": goal, "tools": list(tools)}))
+        if self._repeats_the_episode(view):
+            self.reset()
         self._draws += 1
         (self.last,) = self._policy.act(
             [History(self._steps, view, derive_seed(self._seed, self._draws))], greedy
@@ -117,6 +128,13 @@ class TrainedAgent:
         """Forget the episode so far."""
         self._steps = []
 
+    def _repeats_the_episode(self, view: View) -> bool:
+        if not (self._steps and view.messages):
+            return False
+        opening = as_messages(self._steps[0].view.prompt)
+        replies = [message["role"] == "assistant" for message in view.messages[len(opening) :]]
+        return list(view.messages[: len(opening)]) == opening and replies[:1] == [True]
+
 
 def load_agent(
     source: str | os.PathLike[str],
@@ -126,4 +144,4 @@ def load_agent(
 ) -> TrainedAgent:
     """The agent of a run folder, an export or a bare model, with its prompt and policy."""
     found = find_source(source, listed(overrides, settings), checkpoint)
-    return TrainedAgent(open_policy(found, Group.alone()), found.config.seed)
+    return TrainedAgent(open_policy(found, Group.alone()), found.config.seed, found.tools)

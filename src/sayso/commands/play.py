@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
+from sayso.chat.messages import content_of, function_of
 from sayso.commands.checks import check_playing
 from sayso.config.loading import Override
-from sayso.envs.contract import EVALUATION_SEEDS
+from sayso.envs.contract import EVALUATION_SEEDS, View
 from sayso.errors import UsageError
 from sayso.report import terminal
 from sayso.runs.source import find_source
@@ -96,7 +97,7 @@ class _Session:
             self._say(f"{actor}: {decision.action}   reward {episode.steps[-1].reward:.4g}", "bold")
         ended = episode.episode()
         self.console.rule(terminal.plain(f"seed {seed}, end"), align="left", style="dim")
-        self.console.print(terminal.scene(episode.view.observation, episode.snapshot))
+        self.console.print(terminal.scene(_heard(episode.view), episode.snapshot))
         verdict, style = ("success: ", "bold green") if ended.succeeded else ("failure: ", "bold red")
         if not ended.has_success:
             verdict, style = "", "bold"
@@ -112,7 +113,9 @@ class _Session:
         self.console.rule(title, align="left", style="dim")
         if view.goal:
             self._say(f"Goal: {view.goal}", "bold")
-        self.console.print(terminal.scene(view.observation, episode.snapshot))
+        if view.tools and not episode.steps:
+            self._say(f"Tools: {', '.join(function_of(tool)['name'] for tool in view.tools)}", "dim")
+        self.console.print(terminal.scene(_heard(view), episode.snapshot))
         if view.actions is None:
             cut = "" if proposal.finished else "  (cut at policy.max_new_tokens)"
             self._say(f"> {proposal.action}{cut}", "cyan")
@@ -162,6 +165,13 @@ class _Session:
 
     def _say(self, text: str, style: str) -> None:
         self.console.print(terminal.plain(text, style), soft_wrap=True)
+
+
+def _heard(view: View) -> str:
+    """An observation. Of messages, each has its role before it."""
+    if view.messages is None:
+        return view.observation
+    return "\n".join(f"{message['role']}: {content_of(message)}" for message in view.messages)
 
 
 def _types_within(seconds: float) -> bool:

@@ -11,7 +11,7 @@ from sayso.envs.factory import built_in_factory
 from sayso.envs.tasks import PREFIX
 
 # The schema's free text. Its other keys hold numbers, fixed choices, or words that the model reads anyway.
-_NAMES = ("env.id", "algorithm.name", "data.columns", "prompt.chat_kwargs")
+_NAMES = ("env.id", "algorithm.name", "data.columns")
 # An id, a hub name, module:callable or a few words. No URL or absolute path has this form.
 _NAME = re.compile(r"\w[\w.-]*([ /:][\w.-]+)*")
 # A word in a key's name which says that its number is private.
@@ -32,6 +32,8 @@ def shareable(tree: dict[str, Any]) -> dict[str, Any]:
     def share(key: str, value: Any) -> Any:
         if key in paths and isinstance(value, str):
             return _path(value, is_hub_name=key == "model.name")
+        if key == "prompt.chat_kwargs":
+            return value
         if key in checked:
             return _option(key, value)
         is_section = key.endswith(".kwargs") or any(known.startswith(f"{key}.") for known in keys)

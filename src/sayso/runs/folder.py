@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ CONFIG = "config.yaml"
 IDENTITY = "identity.json"
 METRICS = "metrics.jsonl"
 EPISODES = "episodes.jsonl"
+EVALUATIONS = "evaluations.jsonl"
 LOGS = (METRICS, EPISODES)
 
 _LOCK = ".lock"
@@ -68,6 +70,8 @@ class RunFolder:
             raise UsageError(f"{self.checkpoints.root} holds no checkpoint")
         if which == "last":
             return latest
+        if str(which) == "0":  # the starting weights follow from the settings
+            return Checkpoint(latest.folder, latest.state | {"update": 0, "steps": 0, "best": None})
         if which == "best":
             if latest.state["best"] is None:
                 raise UsageError(
@@ -76,7 +80,7 @@ class RunFolder:
             which = latest.state["best"]["update"]
         if str(which) not in map(str, updates):
             raise UsageError(
-                f"{self.path} has no checkpoint {which!r}. Choose last, best or one of {updates}."
+                f"{self.path} has no checkpoint {which!r}. Choose last, best, 0 or one of {updates}."
             )
         return self.checkpoints.open(int(which))
 
@@ -128,6 +132,14 @@ class RunFolder:
                 with (self.path / name).open("ab") as log:
                     log.truncate(checkpoint.state["logs"][name] if checkpoint else 0)
             write_file(self.path / CONFIG, loading.to_yaml(config))
+            if (path := self.path / EVALUATIONS).exists():
+                last = (checkpoint and checkpoint.state["update"]) or -1  # at 0, training evaluates again
+                lines = re.finditer(r'(?m)^{"update": (\d+),.*}\n', path.read_text("latin-1"))
+                write_file(path, "".join(line[0] for line in lines if int(line[1]) <= last))
+
+    def note_evaluation(self, update: int, steps: int, split: str, result: dict[str, Any]) -> None:
+        if not (self.path / EVALUATIONS).is_symlink():  # a stranger's could point anywhere
+            self.append(EVALUATIONS, [{"update": update, "steps": steps, "split": split} | result])
 
     def keep_start(self, earlier: "RunFolder", which: str | int) -> None:
         """Copy the weights of `earlier`, if it is a run. It may train on, move or be deleted."""

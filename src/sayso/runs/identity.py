@@ -219,7 +219,9 @@ def model_digests(config: Config, start: RunFolder | None) -> Digests:
         ends = tokenizer.bos_token_id, tokenizer.eos_token_id
         digests["the tokenizer"] = digest(repr([vocabulary, ends, tokenizer(text, verbose=False).input_ids]))
         if config.prompt.chat:
-            digests["the chat template"] = digest(repr(tokenizer.chat_template))
+            digests["the chat template"] = digest(
+                repr([tokenizer.chat_template, getattr(tokenizer, "response_template", None)])
+            )
     return digests
 
 

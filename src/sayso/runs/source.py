@@ -16,7 +16,7 @@ from sayso.config.values import digest
 from sayso.errors import UsageError
 from sayso.files import write_file
 from sayso.runs.checkpoints import WEIGHTS, Checkpoint, read_json
-from sayso.runs.folder import CONFIG, RunFolder, starting_run
+from sayso.runs.folder import CONFIG, EPISODES, RunFolder, starting_run
 from sayso.runs.identity import check_base_model, waive_accepted
 from sayso.runs.trust import stored_config, user_note
 
@@ -49,6 +49,20 @@ class ModelSource:
     def is_best(self) -> bool:
         """Whether the checkpoint is the one that evaluation during training chose."""
         return self.checkpoint is not None and self.which != "last" and self.checkpoint.was_best
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """The schemas of the tools that the settings name, as the run showed them. This imports nothing."""
+        if not self.config.env.kwargs.get("tools"):
+            return []
+        stored = self.first_episode() if self.checkpoint else read_policy(Path(self.config.model.name))
+        return stored.get("tools", [])
+
+    def first_episode(self) -> dict[str, Any]:
+        """The first line of a run's episodes.jsonl. It is empty where there is none."""
+        with suppress(OSError, ValueError), Path(str(self.config.output), EPISODES).open("rb") as lines:
+            return json.loads(lines.readline())
+        return {}
 
     def tensor_names(self) -> list[str]:
         """The names of the checkpoint's weights."""

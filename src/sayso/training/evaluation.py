@@ -1,6 +1,8 @@
 """Evaluation: playing held-out seeds, and the means and intervals of the results."""
 
+import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from statistics import NormalDist, fmean
@@ -14,14 +16,32 @@ from sayso.types import Episode
 T = TypeVar("T")
 
 Z = NormalDist().inv_cdf(0.975)
+LONGEST_EARLY_EPISODE = 256  # steps; a run waits for longer ones only once training has been as long
 
 
-def play(runner: RolloutRunner, first_seed: int, episodes: int, run_seed: int) -> list[Episode]:
-    """One episode on each of `episodes` consecutive seeds, played to its end however long that takes."""
-    stream = derive_seed(run_seed, "evaluation")
+def held_out_starts(first_seed: int, episodes: int, run_seed: int, samples: int = 1) -> list[tuple[int, int]]:
+    """Each of `episodes` consecutive seeds, with each of `samples` streams for the policy's draws."""
+    streams = [derive_seed(run_seed, "evaluation")]
+    streams += [derive_seed(run_seed, "evaluation", sample) for sample in range(1, samples)]
+    return list(itertools.product(range(first_seed, first_seed + episodes), streams))
+
+
+def play(
+    runner: RolloutRunner, starts: Sequence[tuple[int, int]], trained_steps: int | None = None
+) -> list[Episode]:
+    """An episode from each seed and stream, in their order, played to its end.
+
+    Given the steps that a run has trained for, it gives none at all if one is too long to wait for.
+    """
+    longest, played = None, {}
+    if trained_steps is not None:
+        longest = max(LONGEST_EARLY_EPISODE, trained_steps // runner.envs.settings.count)
     with runner.policy.frozen():
-        played = runner.play((seed, stream) for seed in range(first_seed, first_seed + episodes))
-        return sorted((each.episode() for each in played), key=lambda episode: episode.seed)
+        for each in runner.play(starts, longest):
+            if each.stop == "open":
+                return []
+            played[each.seed, each.stream] = each.episode()
+    return [played[start] for start in starts]
 
 
 def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -46,6 +66,22 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     return summary
 
 
+def pass_at_k(episodes: Sequence[Episode], samples: int) -> dict[str, Any]:
+    """The chance that at least one of k episodes from a seed succeeds, for k = 1, 2, 4, ... and `samples`.
+
+    It is estimated without bias, as the share of all sets of k among a seed's episodes that hold a success.
+    """
+    seeds = _grouped(
+        zip(episodes, _problems(episodes), strict=True), [each.seed for each in episodes]
+    ).values()
+    failures = [sum(not episode.succeeded for episode, _ in played) for played in seeds]
+    problems, result = [played[0][1] for played in seeds], dict[str, Any]()
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+        chances = [1 - math.comb(count, k) / math.comb(samples, k) for count in failures]
+        result |= {f"pass@{k}": fmean(chances), f"pass@{k}_interval": share_interval(chances, problems)}
+    return result
+
+
 def kl_summary(runner: RolloutRunner, episodes: Sequence[Episode]) -> dict[str, Any]:
     """The KL from the reference, in nats an action. It is empty where the agent has no reference."""
     steps = [step for episode in episodes for step in episode.steps]
@@ -61,6 +97,7 @@ def kl_summary(runner: RolloutRunner, episodes: Sequence[Episode]) -> dict[str, 
 
 def describe(found: dict[str, Any]) -> str:
     """The text that `sayso eval` prints for a summary. It gives success only where that is defined."""
+    passes = [name for name in found if re.fullmatch(r"pass@\d+", name)]
     names = ["success", "return", "kl"] if found["has_success"] else ["return", "kl"]
 
     def figure(summary: dict[str, Any], name: str) -> str:
@@ -77,6 +114,11 @@ def describe(found: dict[str, Any]) -> str:
 
     tasks = [f"  {task}: {line(summary)}" for task, summary in found.get("tasks", {}).items()]
     notes = [found["note"]] if "note" in found else []
+    if passes:
+        chances = ", ".join(figure(found, name) for name in passes)
+        notes.insert(
+            0, chances if found["has_success"] else "There is no pass@k, since success is not defined."
+        )
     return "\n".join([f"{line(found)}, with 95% intervals", *tasks, *notes])
 
 
@@ -107,8 +149,8 @@ def _problems(episodes: Sequence[Episode]) -> list[Hashable]:
     openings: list[Hashable] = [
         (view.observation, view.goal, frozenset(view.actions or ())) for view in views
     ]
-    # One opening hides the real problem, as in a guessing game, so each episode is a new sample.
-    return openings if len(set(openings)) > 1 else list(range(len(episodes)))
+    # One opening hides the real problem, as in a guessing game, so each seed is a new sample.
+    return openings if len(set(openings)) > 1 else [episode.seed for episode in episodes]
 
 
 def share_interval(outcomes: Sequence[float], problems: Sequence[Hashable]) -> list[float]:

@@ -10,11 +10,10 @@ from sayso.errors import UsageError
 from sayso.rollouts.records import Json, episode_line
 from sayso.rollouts.runner import RolloutRunner
 from sayso.seeds import derive_seed, training_seed
+from sayso.training.evaluation import LONGEST_EARLY_EPISODE, play
 from sayso.types import Batch, Episode
 
 Metrics = dict[str, Any]
-
-LONGEST_EARLY_EPISODE = 256  # steps; the curve waits for longer ones until training has been as long
 
 
 def with_statistics(line: Metrics, stats: Metrics) -> Metrics:
@@ -103,25 +102,13 @@ class LearningCurve:
             return _curve_point(batch.ended) if batch.ended else {}
         if not self.config.eval.curve or steps < self.due:
             return {}
-        episodes = self._play(steps)
-        if episodes is None:
+        levels = derive_seed(self.config.seed, "curve", steps)
+        starts = [(training_seed(levels, number), levels) for number in range(self.config.eval.episodes)]
+        if not (episodes := play(self.open_runner(), starts, steps)):
             self.due = max(2 * steps, LONGEST_EARLY_EPISODE * self.config.env.count)
             return {}
         self.due = steps + max(sum(len(episode.steps) for episode in episodes), steps // 10)
         return _curve_point(episodes)
-
-    def _play(self, steps: int) -> list[Episode] | None:
-        """Whole episodes on training's levels, or None if one is too long to wait for."""
-        config, runner = self.config, self.open_runner()
-        levels = derive_seed(config.seed, "curve", steps)
-        starts = [(training_seed(levels, number), levels) for number in range(config.eval.episodes)]
-        episodes = []
-        with runner.policy.frozen():
-            for each in runner.play(starts, max(LONGEST_EARLY_EPISODE, steps // config.env.count)):
-                if each.stop == "open":
-                    return None
-                episodes.append(each.episode())
-        return episodes
 
     def state(self) -> dict[str, Any]:
         return {"outlasted": self.outlasted, "due": self.due}

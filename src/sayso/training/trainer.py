@@ -28,6 +28,7 @@ from sayso.training.optimizer import ScheduledOptimizer
 from sayso.types import Batch
 
 TIMES = ("time_save", "time_rollout", "time_eval", "time_learn")
+FEWEST_MEASURED_UPDATES = 10  # a shorter run is a trial, which evaluations at its ends would slow too much
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Trainer:
         self.playing = 0  # the update for which episodes are being played
         self.steps = 0
         self.best: dict[str, Any] | None = None
+        self.evaluated: int | None = None  # the update of the latest evaluation
         self.keeps_copy = keeps_copy(policy, config.checkpoint)
         self.unsaved: Snapshot | None = None
         self.saved_at = time.monotonic()
@@ -86,6 +88,9 @@ class Trainer:
     def run(self, show: Callable[[Metrics], object]) -> None:
         """Train until the run has `updates` updates, or until `show` returns True for an update's metrics."""
         try:
+            if not self.update and self._measures_ends():
+                with self._timed("time_eval"):
+                    self._evaluate()
             while self.update < self.config.updates:
                 batch, metrics = self._train_one_update()
                 with self._timed("time_save"), uninterrupted():
@@ -96,8 +101,10 @@ class Trainer:
                     if not saved:
                         with uninterrupted():
                             self._keep(save=True)
+                    if self._measures_ends() and self.evaluated != self.update:
+                        self._evaluate()
                     break
-        except (KeyboardInterrupt, Exception):
+        except BaseException:
             if self.unsaved is not None:
                 with uninterrupted():
                     self._save(self.unsaved)
@@ -149,11 +156,10 @@ class Trainer:
         """Every `eval.every` updates, play the validation levels and note the best update."""
         settings = self.config.eval
         if not settings.every or self.update % settings.every:
+            if self.update == self.config.updates and self._measures_ends():
+                self._evaluate()
             return {}
-        self._hand_over()
-        self.playing = self.update
-        played = evaluation.play(self.eval_runner(), VALIDATION_SEEDS, settings.episodes, self.config.seed)
-        found = evaluation.summarise(played)
+        found = self._evaluate()
         # After a change of eval.episodes the levels are others, and the old best cannot be compared.
         comparable = self.best if self.best and self.best["episodes"] == settings.episodes else None
         if comparable is None or found["return"] >= comparable["return"]:
@@ -163,6 +169,26 @@ class Trainer:
             }
         flag = {} if found["has_success"] else {"has_success": False}
         return {"eval_return": found["return"], "eval_success": found["success"], **flag}
+
+    def _measures_ends(self) -> bool:
+        """Whether to evaluate before the first update and after the last, to show what the run achieved."""
+        config = self.config
+        plays = self.policy.learns and (not config.data.path or config.algorithm.clone_updates > 0)
+        return config.eval.every > 0 or (
+            config.eval.curve and plays and config.updates >= FEWEST_MEASURED_UPDATES
+        )
+
+    def _evaluate(self) -> dict[str, Any]:
+        """Play the validation levels and log the result. Without `eval.every`, a long episode gives none."""
+        self._hand_over()
+        self.playing = self.evaluated = self.update
+        settings = self.config.eval
+        starts = evaluation.held_out_starts(VALIDATION_SEEDS, settings.episodes, self.config.seed)
+        played = evaluation.play(self.eval_runner(), starts, None if settings.every else self.steps)
+        found = evaluation.summarise(played) if played else {}
+        if found and self.group.is_main:
+            self.folder.note_evaluation(self.update, self.steps, "validation", found)
+        return found
 
     # Starting, resuming and saving
 
