@@ -55,10 +55,12 @@ EPISODES = 2  # of `sayso eval` and `sayso generalise`
 def models(tmp_path_factory):
     """A tiny model's folder for each name on the hub that the docs and the recipes use."""
     tok, t5_tok = tiny.tokenizer(), tiny.tokenizer(appends_eos=True)
+    chat_tok = tiny.tokenizer(chat=True)
     labelled = tiny.gpt2(tok, id2label={0: "NEGATIVE", 1: "POSITIVE"}, pad_token_id=tok.pad_token_id).config
     built = {
         "google/flan-t5-small": (tiny.t5(t5_tok), t5_tok),
         "distilbert/distilgpt2": (tiny.gpt2(tok), tok),
+        "HuggingFaceTB/SmolLM2-135M-Instruct": (tiny.gpt2(chat_tok, n_positions=2048), chat_tok),
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english": (
             GPT2ForSequenceClassification(labelled),
             tok,
