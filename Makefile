@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: demo test quick lint pytest
+.PHONY: demo test quick lint pytest gpu-check
 
 demo: .venv/installed
 	$(BIN)/sayso train quickstart output=runs/demo
@@ -23,6 +23,9 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu-check: .venv/installed
+	$(BIN)/python benchmarks/gpu_check.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

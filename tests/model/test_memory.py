@@ -3,6 +3,7 @@
 import families
 import oracle
 import pytest
+import runs
 import torch
 
 from sayso import UsageError
@@ -60,6 +61,18 @@ def test_running_out_halfway_through_a_backward_pass_changes_no_update(family):
         stats = lm.update(*BATCH, loss, torch.optim.SGD(lm.parameters(), lr=0.01))
         results.append((stats, list(lm.parameters())))
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
+    assert hook.calls > 2
+
+
+@pytest.mark.slow
+def test_running_out_in_a_runs_backward_pass_changes_no_metric(gpt2_folder, tmp_path, monkeypatch, no_report):
+    def losses(name):
+        run = runs.train(tmp_path / name, gpt2_folder, {"env.id": "toy_envs:Mixed", "updates": 2})
+        return [(line["loss"], line["grad_norm"]) for line in runs.metrics(run)]
+
+    expected, hook, backward = losses("plain"), failing(2), torch.Tensor.backward
+    monkeypatch.setattr(torch.Tensor, "backward", lambda total: backward(total) or hook())
+    torch.testing.assert_close(losses("failing"), expected, atol=1e-5, rtol=1e-4)
     assert hook.calls > 2
 
 

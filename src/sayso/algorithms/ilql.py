@@ -7,6 +7,7 @@ import copy
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -169,13 +170,17 @@ class IlqlLearner(Learner):
     def learn(self, episodes: Sequence[Episode], update: int) -> Stats:
         steps = [_as_written(step) for episode in episodes for step in episode.steps]
         following = [context for episode in episodes for context in self._next_contexts(episode)]
+
+        def loss(minibatch: list[Step], next_values: list[Any], part: list[int]) -> Loss:
+            return self._loss([minibatch[i] for i in part], [next_values[i] for i in part])
+
         reports = []
         for numbers in self.minibatches(episodes, update):
             minibatch = [steps[number] for number in numbers]
             next_values = self._values([following[number] for number in numbers])
             with self.gradient_step() as step:
-                for part in self.policy.microbatches(minibatch, None):
-                    step.backward(self._loss([minibatch[i] for i in part], [next_values[i] for i in part]))
+                parts = partial(self.policy.microbatches, minibatch, None)
+                step.accumulate(parts, partial(loss, minibatch, next_values))
             self.policy.heads.move_targets(self.settings.ilql.target_rate)
             reports.append(step.stats)
         return mean_stats(reports, update)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -80,17 +81,19 @@ class PolicyLearner(Learner):
         rows = torch.arange(len(recorded.step)).split([step.decision.moves for step in steps])
         labels = getattr(recorded, self.algorithm.together)[[int(own[0]) for own in rows]].tolist()
 
+        def microbatches(minibatch: list[int]) -> list[list[int]]:
+            parts = self.policy.microbatches([steps[n] for n in minibatch], [labels[n] for n in minibatch])
+            return [[minibatch[place] for place in part] for part in parts]  # this worker's share
+
+        def loss(numbers: list[int]) -> Loss:
+            outputs = self.policy.evaluate([steps[number] for number in numbers])
+            moves = _select(recorded, torch.cat([rows[number] for number in numbers]), outputs)
+            return self._loss(moves, outputs, sampled)
+
         reports = []
         for minibatch in self.minibatches(episodes, update):
             with self.gradient_step() as gradient_step:
-                parts = self.policy.microbatches(
-                    [steps[n] for n in minibatch], [labels[n] for n in minibatch]
-                )
-                for part in parts:  # this worker's share
-                    numbers = [minibatch[place] for place in part]
-                    outputs = self.policy.evaluate([steps[number] for number in numbers])
-                    moves = _select(recorded, torch.cat([rows[number] for number in numbers]), outputs)
-                    gradient_step.backward(self._loss(moves, outputs, sampled))
+                gradient_step.accumulate(partial(microbatches, minibatch), loss)  # forward and backward
             # On leaving, it has summed over the workers, divided, clipped and stepped.
             reports.append(gradient_step.stats)
 
