@@ -71,6 +71,8 @@ class Algorithm:
         check: refuses settings before the model loads.
         policy: replaces `LanguagePolicy`, to add heads or to guide sampling as ILQL does.
         learner: replaces `PolicyLearner`, for an update that is no policy gradient.
+        score: for an algorithm that learns from pairs, the reward that the policy gives each episode.
+            Evaluation then compares those of held-out pairs, and plays nothing.
     """
 
     advantages: Callable[[Sequence[Episode], AlgorithmConfig], Iterable[float | Sequence[float]]]
@@ -83,6 +85,7 @@ class Algorithm:
     check: Callable[[Config], None] | None = None
     policy: "type[Policy] | None" = None
     learner: Callable[..., Any] | None = None
+    score: "Callable[[Policy, Sequence[Episode]], list[float]] | None" = None
 
     def __post_init__(self) -> None:
         if not callable(self.source):

@@ -19,7 +19,6 @@ def model_card(source: ModelSource, shared: dict[str, Any], adapter: bool, agent
     state, base = source.checkpoint.state, shared["model"]["name"]
     local = base != source.config.model.name  # the Hub refuses a folder's name as a base model
     is_offline = shared["data"]["path"] and not shared["algorithm"]["clone_updates"]
-    view = _example(source)
     parts = [
         "---",
         f"library_name: {'peft' if adapter else 'transformers'}",
@@ -34,6 +33,17 @@ def model_card(source: ModelSource, shared: dict[str, Any], adapter: bool, agent
         f"for {state['update']} updates ({state['steps']} steps), from seed {shared['seed']}. "
         "The base model's licence applies.",
         "",
+        *(
+            _as_reward_model(agent)
+            if "score" in agent.lm.heads
+            else _as_agent(_example(source), adapter, agent)
+        ),
+    ]
+    return "\n".join(parts)
+
+
+def _as_agent(view: View, adapter: bool, agent: LanguagePolicy) -> list[str]:
+    return [
         "## As an agent",
         "",
         f"`sayso.load_agent` applies the prompt and the policy of training, which `{POLICY_FILE}` holds.",
@@ -45,7 +55,25 @@ def model_card(source: ModelSource, shared: dict[str, Any], adapter: bool, agent
         *_code(_with_transformers(view, adapter, agent)),
         *([agent.export_note, ""] if agent.export_note else []),
     ]
-    return "\n".join(parts)
+
+
+def _as_reward_model(agent: LanguagePolicy) -> list[str]:
+    messages = [{"role": "user", "content": "Your prompt"}, {"role": "assistant", "content": "A reply"}]
+    inputs = (
+        f"tokenizer.apply_chat_template({messages}"
+        if agent.renderer.template
+        else 'tokenizer("Your prompt. A reply"'
+    )
+    lines = [
+        "from transformers import AutoModelForSequenceClassification, AutoTokenizer",
+        "",
+        f"model = AutoModelForSequenceClassification.from_pretrained({FOLDER})",
+        f"tokenizer = AutoTokenizer.from_pretrained({FOLDER})",
+        f'inputs = {inputs}, return_tensors="pt")',
+        "print(model(**inputs).logits.item())",
+    ]
+    about = "The one output scores a prompt with its reply. sayso takes this folder as `env.kwargs.reward`."
+    return ["## As a reward model", "", about, *_code(lines)]
 
 
 def _example(source: ModelSource) -> View:

@@ -23,9 +23,11 @@ from sayso.runs.folder import RunFolder
 from sayso.runs.identity import Identity, user_code
 from sayso.runs.source import ModelSource, find_source
 from sayso.training import trained_rows
+from sayso.training.registry import stored_algorithm
 from sayso.types import Episode
 
 if TYPE_CHECKING:
+    from sayso.algorithms.base import Algorithm
     from sayso.distributed.group import Group
     from sayso.policies.base import Policy
 
@@ -173,17 +175,36 @@ def _doubts(source: ModelSource, episode: Episode) -> dict[str, Any]:
     return {}
 
 
+def _learned_from_pairs(source: ModelSource, request: Request) -> "Algorithm | None":
+    """The run's algorithm, if its held-out pairs are measured and nothing is played."""
+    algorithm = stored_algorithm(source.config.algorithm, ())
+    if algorithm.score is None or source.config.data.path is None:
+        return None
+    if source.checkpoint is None:
+        raise UsageError("pairs are measured on the run that learned from them, and this is no run folder")
+    if request.samples or request.save:
+        raise UsageError(
+            "samples and save need episodes, and pairs are not played. Add data.path=null to play."
+        )
+    return algorithm
+
+
 def _evaluate_as_worker(
     config: Config, *, source: ModelSource, request: Request, is_own: bool
 ) -> dict[str, Any]:
     from sayso.commands.load import open_policy
     from sayso.distributed.group import join
+    from sayso.training.preferences import measure_test_pairs
 
+    algorithm = _learned_from_pairs(source, request)
     with join(config.distributed.timeout) as group:
-        policy = open_policy(source, group, reference=request.with_kl)
+        policy = open_policy(source, group, reference=algorithm.reference if algorithm else request.with_kl)
         trained = group.broadcast(_trained_rows(source) if group.is_main else set())
-        result, episodes = measure_policy(policy, config, group, request, trained)
-        result |= _doubts(source, episodes[0]) if result["held_out"] else {}
+        if algorithm:
+            result = measure_test_pairs(policy, algorithm, config, group, request.episodes, trained)
+        else:
+            result, episodes = measure_policy(policy, config, group, request, trained)
+            result |= _doubts(source, episodes[0]) if result["held_out"] else {}
         state = source.checkpoint.state if source.checkpoint else {"update": 0}
         if group.is_main and request.save:
             _save(request.save, episodes, request.samples or 1, state["update"])

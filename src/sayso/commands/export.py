@@ -63,10 +63,9 @@ def _write(source: ModelSource, folder: Path, adapter: bool) -> None:
 
     from sayso.commands.card import model_card
     from sayso.commands.load import language_policy
-    from sayso.model.adapters import merged
 
     agent = language_policy(source)
-    (agent.lm.model if adapter else merged(agent.lm.model)).save_pretrained(folder)
+    agent.for_export(adapter).save_pretrained(folder)
     agent.lm.tokenizer.save_pretrained(folder)
     if agent.lm.heads:
         save_file(agent.lm.heads.state_dict(), folder / "sayso_heads.safetensors")

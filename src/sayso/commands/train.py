@@ -15,7 +15,7 @@ from sayso.commands.watchers import Watcher, calling_back, noting_failure, notin
 from sayso.config import loading
 from sayso.config.loading import Override
 from sayso.config.schema import Config
-from sayso.envs.contract import VALIDATION_SEEDS
+from sayso.envs.contract import VALIDATION_SEEDS, view_of
 from sayso.envs.factory import find_factory
 from sayso.errors import SaysoError, UsageError
 from sayso.files import flatten
@@ -175,6 +175,7 @@ def _trainer(
 def _note_trained_rows(trainer: "Trainer", *, is_new: bool) -> None:
     """Add the rows that training will now see to those of the run so far, or of its starting model."""
     from sayso.rollouts.datasets import Dataset
+    from sayso.rollouts.pair_source import Pairs
 
     problems, folder, model = trainer.runner.envs.problems(), trainer.folder, trainer.config.model
     settings = trainer.config.eval
@@ -184,6 +185,8 @@ def _note_trained_rows(trainer: "Trainer", *, is_new: bool) -> None:
     validation = [trainer.eval_runner().start({0: (seed, 0)})[0].view for seed in seeds]
     if not trainer.group.is_main:
         return
+    if settings.every and isinstance(pairs := trainer.stages[0].source, Pairs):
+        validation = [view_of(pair.problem, info={"held_out": True}) for pair in pairs.splits.validation]
     trained_rows.note_validation(folder.path, validation)
     rows = trained_rows.of_model(model) if is_new else trained_rows.read(folder.path)
     for source in (stage.source for stage in trainer.stages):

@@ -87,7 +87,12 @@ def as_classifier(reward: Any, tools: Sequence[Schema] = ()) -> Any:
         return reward
     if "classifier" not in reward or reward.keys() - {"classifier", "label"}:
         raise UsageError(f"env.kwargs.reward takes the keys classifier and label, not {', '.join(reward)}")
-    classifier = Classifier(str(reward["classifier"]), reward.get("label"), tools)
+    name = str(reward["classifier"])
+    if Path(name, "checkpoints").is_dir():
+        from sayso.commands.reward_run import classifier_folder
+
+        name = classifier_folder(name)
+    classifier = Classifier(name, reward.get("label"), tools)
     classifier.label_index()
     return classifier
 

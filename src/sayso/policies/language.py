@@ -18,6 +18,7 @@ from sayso.distributed.tensors import local_part
 from sayso.envs.contract import Reply, View
 from sayso.functional import kl_estimate, token_entropy
 from sayso.model import Generation, LanguageModel, Output
+from sayso.model.adapters import merged
 from sayso.model.gradients import GradientStep
 from sayso.model.types import Encoded
 from sayso.policies.base import Policy, PolicyOutputs, candidates_of, choose
@@ -271,6 +272,10 @@ class LanguagePolicy(Policy):
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return dict(self.lm.named_parameters())
+
+    def for_export(self, adapter: bool) -> Any:
+        """The model to save beside `lm.tokenizer`. The policy cannot be used afterwards."""
+        return self.lm.model if adapter else merged(self.lm.model)
 
     def state(self) -> dict[str, Any]:
         return {"offsets": self.offsets, "date": self.date}

@@ -23,23 +23,31 @@ class Dataset(Source):
 
     needs_whole_group = False
     needs_rewards = False
+    on_policy = False
 
     def __init__(self, runner: RolloutRunner, config: Config) -> None:
         super().__init__(runner, config)
         adjoining = runner.policy.continues_text and template_of(config) == "raw"
-        self.all_rows = read_transcripts(config.data, needs_rewards=self.needs_rewards, adjoining=adjoining)
+        self.all_rows = self.read(adjoining)
         self.rows = without_held_out(self.all_rows, runner.envs.problems())
         self.has_choices = any(turn.view.actions for row in self.rows for turn in row.turns)
         self.order: tuple[int, list[int]] = (-1, [])  # a pass's number, and its shuffle
-        room = runner.policy.room()
-        for number, row in enumerate(self.rows):
+        self.check_lengths(self.rows)
+
+    def read(self, adjoining: bool) -> Sequence[Transcript]:
+        return read_transcripts(self.config.data, needs_rewards=self.needs_rewards, adjoining=adjoining)
+
+    def check_lengths(self, rows: Sequence[Transcript]) -> None:
+        """Refuse, by its name, a row that is too long for the policy."""
+        room = self.runner.policy.room()
+        for row in rows:
             if _size(row.turns) >= room:
-                self._episode(number, 0, checked=True)
+                self.episodes(row, 0, 0, checked=True)
 
     def collect(self, update: int) -> Batch:
         size = self.config.data.batch
-        places = range(update * size, (update + 1) * size)
-        return Batch([self._episode(self._row_at(place), place) for place in places])
+        drawn = [(self._row_at(place), place) for place in range(update * size, (update + 1) * size)]
+        return Batch([each for at, place in drawn for each in self.episodes(self.rows[at], at, place)])
 
     def restore(self, state: Json) -> None:
         """Check the digest of the rows, which runs without an identity.json keep in their checkpoints."""
@@ -66,12 +74,12 @@ class Dataset(Source):
             self.order = (lap, generator.sample(range(count), count))
         return self.order[1][offset]
 
-    def _episode(self, number: int, place: int, checked: bool = False) -> Episode:
-        row = self.rows[number]
+    def episodes(self, row: Transcript, number: int, place: int, checked: bool = False) -> list[Episode]:
+        """What a row is learned as. `place` counts the rows that the run has drawn."""
         with blame(row.name):
             steps = record_turns(self.runner.policy, row.turns, checked)
         stop: Stop = "time_limit" if row.final_view else "end"
-        return Episode(tuple(steps), seed=number, group=place, stop=stop, final_view=row.final_view)
+        return [Episode(tuple(steps), seed=number, group=place, stop=stop, final_view=row.final_view)]
 
 
 class RewardedDataset(Dataset):

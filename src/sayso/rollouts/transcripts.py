@@ -53,18 +53,22 @@ def read_transcripts(
     path = str(settings.path)
     if Path(path, "episodes.jsonl").is_file():
         path = str(Path(path, "episodes.jsonl"))
-    is_sheet = path.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
     needs_rewards = needs_rewards or settings.min_return is not None
     transcripts = []
     for number, row in enumerate(read_rows(path, COLUMNS, settings.columns), 1):
-        # Cells and Alpaca's outputs have no outer spaces, which would join the two texts' words.
-        gap = " " if adjoining and (is_sheet or "instruction" in row) else ""
+        gap = gap_before_reply(path, row) if adjoining else ""
         transcripts.append(transcript_of(f"{path}, row {number}", row, needs_rewards, gap))
     least = -math.inf if settings.min_return is None else settings.min_return
     kept = [each for each in transcripts if math.fsum(turn.reward for turn in each.turns) >= least]
     if not kept:
         raise UsageError(f"no row of {path} has a return of data.min_return={least} or more")
     return kept
+
+
+def gap_before_reply(path: str, row: Mapping[str, Any]) -> str:
+    """A space for cells and Alpaca's outputs, which lack the one that parts them from the prompt."""
+    is_sheet = path.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
+    return " " if is_sheet or "instruction" in row else ""
 
 
 def transcript_of(name: str, row: Mapping[str, Any], needs_reward: bool = False, gap: str = "") -> Transcript:
@@ -78,7 +82,7 @@ def transcript_of(name: str, row: Mapping[str, Any], needs_reward: bool = False,
         if options := row.get("chat_template_kwargs"):
             first = replace(first, view=replace(first.view, info={"chat_kwargs": dict(options)}))
         *earlier, last = first, *rest
-        reward = _number(row["reward"]) if needs_reward else 0.0
+        reward = finite_number(row["reward"]) if needs_reward else 0.0
         return Transcript(name, (*earlier, replace(last, reward=reward)), unused=unused)
     except KeyError as error:
         raise UsageError(f"{name}: {error} is missing") from error
@@ -165,7 +169,7 @@ def _played(step: dict[str, Any], row: dict[str, Any]) -> Turn:
     )
     if step.get("message"):
         action = _action(*read_messages(step["message"]))
-    return Turn(view, action, _number(step["reward"]), step.get("finished", True))
+    return Turn(view, action, finite_number(step["reward"]), step.get("finished", True))
 
 
 def _text(value: Any) -> str:
@@ -174,11 +178,11 @@ def _text(value: Any) -> str:
     return value
 
 
-def _number(value: Any) -> float:
+def finite_number(value: Any, column: str = "reward") -> float:
     try:
         number = float(value)
     except (TypeError, ValueError):
         number = math.nan
     if not math.isfinite(number):
-        raise ValueError(f"the reward {value!r:.80} is not a finite number")
+        raise UsageError(f"the {column} {value!r:.80} is not a finite number")
     return number

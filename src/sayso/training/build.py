@@ -41,6 +41,10 @@ def check_algorithm(config: Config, algorithm: Algorithm) -> None:
             algorithm.check(config)
     if kind != "language" and needs_reference(config, algorithm):
         raise UsageError(f"policy.kind={kind} has no reference to stay near. Set algorithm.kl=0.")
+    if algorithm.score is not None:
+        return
+    if config.data.eval_path or config.data.eval_share != Config().data.eval_share:
+        raise UsageError(f"data.eval_path and data.eval_share hold out pairs, which {name} does not read")
     if not config.data.path:
         return
     # A source of the user's own may read data.path in its own way.

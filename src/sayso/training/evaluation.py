@@ -98,7 +98,8 @@ def kl_summary(runner: RolloutRunner, episodes: Sequence[Episode]) -> dict[str, 
 def describe(found: dict[str, Any]) -> str:
     """The text that `sayso eval` prints for a summary. It gives success only where that is defined."""
     passes = [name for name in found if re.fullmatch(r"pass@\d+", name)]
-    names = ["success", "return", "kl"] if found["has_success"] else ["return", "kl"]
+    names = ["success"] * found.get("has_success", False) + ["return", "kl", "accuracy", "margin"]
+    unit = "pairs" if "pairs" in found else "episodes"
 
     def figure(summary: dict[str, Any], name: str) -> str:
         interval = summary[f"{name}_interval"]
@@ -106,11 +107,11 @@ def describe(found: dict[str, Any]) -> str:
 
     def line(summary: dict[str, Any]) -> str:
         figures = ", ".join(figure(summary, name) for name in names if name in summary)
-        episodes, problems = summary["episodes"], summary["problems"]
+        episodes, problems = summary[unit], summary["problems"]
         repeats = (
             f" of {problems} distinct problem{'s' if problems > 1 else ''}" if problems < episodes else ""
         )
-        return f"{figures} over {episodes} episodes{repeats}"
+        return f"{figures} over {episodes} {unit}{repeats}"
 
     tasks = [f"  {task}: {line(summary)}" for task, summary in found.get("tasks", {}).items()]
     notes = [found["note"]] if "note" in found else []

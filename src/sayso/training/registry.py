@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # Each is the function NAME in algorithms/NAME.py.
 ALGORITHMS = (
     *("ppo", "grpo", "rloo", "gigpo", "gspo", "dapo", "dr_grpo", "cispo"),
-    *("rft", "sft", "ilql", "self_imitation", "drrn"),
+    *("rft", "sft", "ilql", "dpo", "reward_model", "self_imitation", "drrn"),
 )
 POLICIES = {
     "language": "sayso.policies.language:LanguagePolicy",
@@ -62,7 +62,8 @@ def find_algorithm(settings: AlgorithmConfig) -> "Algorithm":
 def stored_algorithm(settings: AlgorithmConfig, tensor_names: Collection[str]) -> "Algorithm":
     """An algorithm that builds a stored run's policy. It imports no code that the run names."""
     if settings.name in ALGORITHMS:
-        return find_algorithm(AlgorithmConfig(name=settings.name))
+        numbers = {key: value for key, value in settings.kwargs.items() if isinstance(value, int | float)}
+        return find_algorithm(AlgorithmConfig(name=settings.name, kwargs=numbers))
     critic = any(name.startswith("heads.value.") for name in tensor_names)
     return replace(find_algorithm(AlgorithmConfig()), critic=critic)
 

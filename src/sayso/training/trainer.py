@@ -25,6 +25,7 @@ from sayso.training.build import Stage, build_stages, environment_count
 from sayso.training.checkpointing import copied, fingerprint, keeps_copy, restore_weights, uninterrupted
 from sayso.training.metrics import LearningCurve, Metrics, batch_metrics, episode_lines, with_statistics
 from sayso.training.optimizer import ScheduledOptimizer
+from sayso.training.preferences import measure_pairs
 from sayso.types import Batch
 
 TIMES = ("time_save", "time_rollout", "time_eval", "time_learn")
@@ -60,6 +61,7 @@ class Trainer:
             return RolloutRunner(self.actor, resources.enter_context(closing(envs)), origin=self._origin)
 
         self.config = config
+        self.algorithm = algorithm
         self.policy = policy
         self.group = group
         self.actor, actor_group = playing or (policy, group)
@@ -162,30 +164,33 @@ class Trainer:
         found = self._evaluate()
         # After a change of eval.episodes the levels are others, and the old best cannot be compared.
         comparable = self.best if self.best and self.best["episodes"] == settings.episodes else None
-        if comparable is None or found["return"] >= comparable["return"]:
-            self.best = {
-                "update": self.update,
-                **{key: found[key] for key in ("return", "success", "episodes")},
-            }
-        flag = {} if found["has_success"] else {"has_success": False}
-        return {"eval_return": found["return"], "eval_success": found["success"], **flag}
+        ranked, other = ("accuracy", "margin") if self.algorithm.score else ("return", "success")
+        if comparable is None or found[ranked] >= comparable[ranked]:
+            figures = {ranked: found[ranked], other: found[other]}
+            self.best = {"update": self.update, **figures, "episodes": settings.episodes}
+        flag = {} if found.get("has_success", True) else {"has_success": False}
+        return {f"eval_{ranked}": found[ranked], f"eval_{other}": found[other], **flag}
 
     def _measures_ends(self) -> bool:
         """Whether to evaluate before the first update and after the last, to show what the run achieved."""
         config = self.config
         plays = self.policy.learns and (not config.data.path or config.algorithm.clone_updates > 0)
+        has_measure = plays or self.algorithm.score is not None
         return config.eval.every > 0 or (
-            config.eval.curve and plays and config.updates >= FEWEST_MEASURED_UPDATES
+            config.eval.curve and has_measure and config.updates >= FEWEST_MEASURED_UPDATES
         )
 
     def _evaluate(self) -> dict[str, Any]:
-        """Play the validation levels and log the result. Without `eval.every`, a long episode gives none."""
+        """Measure and log the validation split. Without `eval.every`, a long episode gives no result."""
         self._hand_over()
         self.playing = self.evaluated = self.update
         settings = self.config.eval
-        starts = evaluation.held_out_starts(VALIDATION_SEEDS, settings.episodes, self.config.seed)
-        played = evaluation.play(self.eval_runner(), starts, None if settings.every else self.steps)
-        found = evaluation.summarise(played) if played else {}
+        if self.algorithm.score:
+            found = measure_pairs(self.stages[0].source, self.algorithm, "validation", settings.episodes)
+        else:
+            starts = evaluation.held_out_starts(VALIDATION_SEEDS, settings.episodes, self.config.seed)
+            played = evaluation.play(self.eval_runner(), starts, None if settings.every else self.steps)
+            found = evaluation.summarise(played) if played else {}
         if found and self.group.is_main:
             self.folder.note_evaluation(self.update, self.steps, "validation", found)
         return found
