@@ -67,6 +67,8 @@ EDITS = [
     ),
     "import functools\n@functools.singledispatch\ndef reward(x): pass\nreward.register(str, lambda x: 'A')",
     "state = {'calls': 0, 'word': 'A'}\ndef reward(x):\n  state['calls'] += 1\n  return state['word']",
+    "import collections.abc as abc\nclass Endless(abc.Sequence):\n  def __len__(self): return 10**15\n"
+    "  def __getitem__(self, at): return 'A'\ntasks = Endless()\ndef reward(x): return tasks[x]",
     "FOLDER = '/models/' + 'A' + '/final'\ndef reward(x): return FOLDER",
 ]
 

@@ -57,7 +57,7 @@ def calling_back(callback: Watcher | None, config: Config) -> Iterator[Watcher]:
     if callback is None or not starts_workers(config):
         yield functools.partial(_stops, callback)
         return
-    key, ended, errors = os.urandom(32), threading.Event(), []
+    key, ended, errors = os.urandom(32), threading.Event(), list[BaseException]()
 
     def serve() -> None:
         while not ended.is_set():

@@ -67,18 +67,18 @@ def env_arguments(settings: EnvConfig) -> dict[str, Any]:
     return revived(settings.kwargs, "env.kwargs")
 
 
-def revived(value: Any, key: str, *, secrets: bool = True) -> Any:
+def revived(value: Any, key: str) -> Any:
     """Recorded settings, with functions and classes imported again and secrets read from their variables."""
-    if is_secret(value) and secrets:
+    if is_secret(value):
         if (secret := os.environ.get(str(value[FROM_ENV]))) is None:
             raise UsageError(
                 f"{key} is read from the environment variable {value[FROM_ENV]}, which is not set."
             )
         return secret
     if type(value) is dict:
-        return {name: revived(each, f"{key}.{name}", secrets=secrets) for name, each in value.items()}
+        return {name: revived(each, f"{key}.{name}") for name, each in value.items()}
     if type(value) is list:
-        return [revived(each, key, secrets=secrets) for each in value]
+        return [revived(each, key) for each in value]
     if isinstance(value, str) and value == WITHHELD:
         raise UsageError(
             f"{key} was left out of this export, since it may be private. Give it again: {key}=..."
@@ -120,10 +120,9 @@ def _describe(value: Any, legacy: bool) -> str:
         return f"{_describe(value.__self__, legacy)}.{value.__name__}"
     if not hasattr(value, "__qualname__"):
         names = getattr(value, "_fields", init_arguments(type(value)))
-        if not legacy and is_user_code(
-            type(value)
-        ):  # its constructor may keep an argument under another name
-            names = [*names, *(type(value).__init__.__code__.co_names if init_arguments(type(value)) else ())]
+        if not legacy and init_arguments(type(value)) and is_user_code(type(value)):
+            # Its constructor may keep an argument under another name.
+            names = [*names, *type(value).__init__.__code__.co_names]
         fields = {name: (value, getattr(value, name)) for name in names if hasattr(value, name)}
         return _describe(type(value), legacy) + _arguments(fields, legacy)
     name = f"{value.__module__}:{value.__qualname__}"

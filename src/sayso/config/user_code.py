@@ -13,6 +13,7 @@ import re
 import sys
 import weakref
 from argparse import Namespace
+from collections import UserDict
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from enum import Enum
@@ -56,9 +57,7 @@ class _Reading(NamedTuple):
 
 class _Change(NamedTuple):
     start: str | None
-    left: (
-        str | None
-    )  # what running the code left there. None for a counter or a cache, which may hold anything
+    left: str | None  # what running the code left there. A counter or a cache has None, for anything
     owner: Any  # kept alive, where it allows no weak reference, so that no other object gets its id
 
 
@@ -74,7 +73,7 @@ def as_started(owner: Any, name: str, found: str) -> str | None:
 class UserCode:
     """Walks from some values through the user's functions, classes and objects.
 
-    The package of each root is the user's too, wherever it is installed. Other libraries count by name.
+    A callable root's package is the user's too, wherever it is installed. Other libraries count by name.
 
     Attributes:
         digests: one for each thing reached, under the path that led to it: "reward > helper > LIMIT".
@@ -83,7 +82,7 @@ class UserCode:
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._roots = roots
-        self._packages = {_package(root) for root in roots.values()} - _FRAMEWORKS
+        self._packages = {_package(root) for root in roots.values() if callable(root)} - _FRAMEWORKS
         self._mentioned: set[str] = set()  # names and strings in the code
         # Each variable and attribute that is read, with the one entry that is taken from it, if any.
         self._uses: set[tuple[str, Any]] = set()
@@ -123,6 +122,12 @@ class UserCode:
             )
         return is_user_code(thing) or _package(thing) in self._packages
 
+    def _has_entries(self, value: Any) -> bool:
+        """Whether it is a mapping to read. One that the user wrote from scratch may compute its entries."""
+        if not isinstance(value, Mapping) or is_resource(value):
+            return False
+        return isinstance(value, dict | UserDict) or not self._is_own(type(value))
+
     def _note(self, path: str, owner: Any, name: str, value: Any) -> None:
         found = digest(self._text(value, path))
         if start := as_started(owner, name, found):
@@ -134,7 +139,7 @@ class UserCode:
         label = name.lstrip(".")
         if (path := f"{path} > {label}").count(" > ") >= _DEEPEST:
             return
-        if not isinstance(value, Mapping) or is_resource(value):
+        if not self._has_entries(value):
             self._note(path, owner, label, value)
             return
         # The entries that the code names count one by one. Of a script's settings, it may read no others.
@@ -189,13 +194,13 @@ class UserCode:
         if is_own or isinstance(value, SimpleNamespace | Namespace):
             self._attributes(value, path)
         parts: Any = []
-        if isinstance(value, Mapping) and not is_resource(value):
+        if self._has_entries(value):
             # Sorted, since a dict that was built from a set has another order in each process.
             parts = [(self._text(key, path), each) for key, each in _entries(value).items()]
             parts.sort(key=itemgetter(0))
         else:
             with suppress(Exception):  # a lazy or closed object may not be readable
-                parts = library_parts(value, with_arguments=not is_own)
+                parts = library_parts(value, is_own)
         outer = self.digests
         if len(parts) > _MANY_PARTS:  # one digest for them all
             self.digests = {}
@@ -232,6 +237,7 @@ class UserCode:
         namespace, instructions = function.__globals__, list(self._read(code))
         home = Path(namespace["__file__"]).absolute().parent if namespace.get("__file__") else Path.cwd()
         names = [each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+        reached: dict[str, tuple[Any, Any]]
         reached = {name: (namespace, namespace[name]) for name in names if name in namespace}
         arguments = reversed(code.co_varnames[: code.co_argcount])
         own_values = dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))

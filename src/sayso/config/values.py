@@ -15,6 +15,7 @@ import os
 import re
 import tempfile
 import time
+from collections import UserList, deque
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -89,8 +90,8 @@ def is_resource(value: Any) -> bool:
     return hasattr(type(value), "__exit__") or isinstance(value, logging.Logger | type(os.environ))
 
 
-def library_parts(value: Any, with_arguments: bool) -> Sequence[Any]:
-    """What a library's container, table, network or wrapper holds. A mapping is read elsewhere."""
+def library_parts(value: Any, is_own: bool) -> Sequence[Any]:
+    """What a library's container, table, network or wrapper holds. The user's class may extend one."""
     kind, fields = type(value), getattr(value, "__dict__", {})
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
@@ -102,7 +103,7 @@ def library_parts(value: Any, with_arguments: bool) -> Sequence[Any]:
         return [value.fget]
     if isinstance(value, staticmethod | classmethod) or "__wrapped__" in fields:
         return [value.__wrapped__]
-    if isinstance(value, Sequence):
+    if isinstance(value, list | tuple | deque | UserList) or (isinstance(value, Sequence) and not is_own):
         return list(value)
     if hasattr(kind, "with_format") and hasattr(kind, "num_rows"):  # a Dataset, which may exceed the memory
         return [digest(repr(rows.to_pydict())) for rows in value.with_format("arrow").iter(1000)]
@@ -113,9 +114,9 @@ def library_parts(value: Any, with_arguments: bool) -> Sequence[Any]:
     if hasattr(kind, "tolist") and hasattr(kind, "reshape"):
         return _sample(value, 2**22)
     for network in (value, fields.get("model")):  # a reward model, or a pipeline that holds one
-        if hasattr(type(network), "named_parameters"):
+        if network is not None and hasattr(type(network), "named_parameters"):
             return [_sample(weight, 64) for _, weight in network.named_parameters()]
-    if is_resource(value) or not with_arguments:
+    if is_resource(value) or is_own:
         return []
     # Any other object counts by the arguments that it has kept, and by the functions that it holds.
     given = init_arguments(kind)
