@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from two_devices import SimulatedGpus
 
 from sayso.model import generation, load
-from sayso.model.packing import cuda_graphs, gpu_kernels
+from sayso.model.packing import cuda_graphs, gpu_kernels, kernels
 from sayso.model.packing.hf_forward import Runner
 
 PROMPTS = [[5, 9, 7, 3, 11, 8, 4], [17], [5, 9, 30]]
@@ -143,6 +143,16 @@ def test_ten_times_the_tokens_bring_few_new_shapes():
             lm.generate(PROMPTS, length, n=2, end_tokens=[], seed=0)
         counts.append(len(shapes.steps))
     assert counts == [2, 5]  # with the pass for the prompts
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_products_that_stream_their_weights_are_exact(monkeypatch):
+    monkeypatch.setattr(kernels, "_amd_instructions", lambda: "AVX2")
+    lm = load(families.build("phi", intermediate_size=2**14), precision="float32")
+    with mock.patch.object(kernels, "product", wraps=kernels.product) as product:
+        groups = lm.generate(PROMPTS, 2, n=3, seed=0, end_tokens=[])
+    assert product.called
+    assert_exact(lm, PROMPTS, groups)
 
 
 def test_a_copy_of_a_policy_samples_by_its_own_weights():

@@ -28,6 +28,15 @@ def test_a_repeated_prompt_is_answered_from_the_last_result(lm, fed):
             assert lm.forward([[3]], [ACTIONS]).scores[0].requires_grad
 
 
+def test_what_is_forgotten_is_computed_again(gpt2, fed):
+    counts = fed(gpt2)
+    with gpt2.frozen():
+        for _ in range(2):
+            gpt2.score([[1, 2, 3]], [ACTIONS])
+            gpt2.forget()
+    assert counts == [4, 4]
+
+
 def test_nothing_outlives_frozen(gpt2):
     with gpt2.frozen():
         gpt2.score([[1, 2, 3]], [ACTIONS])

@@ -17,6 +17,9 @@ class CacheAffinity:
         self._ranks: dict[Ids, int] = {}
         self._sorted: list[Ids] = []
 
+    def clear(self) -> None:
+        self._ranks, self._sorted = {}, []
+
     def find(self, context: Ids) -> tuple[int, int] | None:
         """The rank that holds this context or its beginning, and how many of its tokens."""
         at = bisect_right(self._sorted, context)

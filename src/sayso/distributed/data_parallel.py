@@ -37,6 +37,10 @@ class DataParallel(Parallel):
         finally:
             self._affinity = outer
 
+    def forget(self) -> None:
+        if self._affinity is not None:
+            self._affinity.clear()
+
     def reduce_gradients(self, parameters: Sequence[Tensor], count: float) -> None:
         sum_gradients(parameters, self.group)
         super().reduce_gradients(parameters, count)

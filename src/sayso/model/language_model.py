@@ -112,6 +112,12 @@ class LanguageModel:
         finally:
             self._cache = outer
 
+    def forget(self) -> None:
+        """Drop what `frozen()` has cached, so that the next calls do not depend on the earlier ones."""
+        if self._cache is not None:
+            self._cache.clear()
+            self.parallel.forget()
+
     def _new_cache(self) -> KVCache:
         size = memory.cache_bytes(self.device) if self.cache_mb is None else self.cache_mb * 2**20
         return KVCache(size, memory.available(self.device) / 4)

@@ -65,6 +65,9 @@ class Parallel:
         """A block in which contexts are cached. `prefixes` says whether longer ones can reuse them."""
         return nullcontext()
 
+    def forget(self) -> None:
+        """Forget which rank has cached which context."""
+
     def for_sampling(self, network: Network) -> Network:
         """The network to sample from: this one, or a whole copy of a sharded one. All ranks must ask."""
         return network

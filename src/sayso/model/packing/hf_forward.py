@@ -57,7 +57,7 @@ class Runner:
 
     @contextmanager
     def _within(self, setting: Setting, cache: KVCache | None) -> Iterator[None]:
-        with patched(_eval_patches(self.model.modules(), self._kernels, cache)), _WITHOUT_CUDNN, setting():
+        with patched(_eval_patches(_modules_of(self.model), self._kernels, cache)), _WITHOUT_CUDNN, setting():
             yield
 
     @contextmanager
@@ -113,6 +113,14 @@ class Runner:
         with patched(patches), torch.autocast(self.device.type, enabled=False):
             logits = base(**inputs, use_cache=False, return_dict=True).logits
         return logits.squeeze(0).to(hidden.device, torch.float32)
+
+
+def _modules_of(model: nn.Module) -> list[nn.Module]:
+    """Like `modules()`, which builds every module's name and would take a twentieth of a decoding step."""
+    found = [model]
+    for module in found:
+        found += [child for child in module._modules.values() if child is not None]
+    return found
 
 
 def _eval_patches(modules: Any, kernels: list[tuple[Any, Any]], cache: KVCache | None) -> list[Patch]:

@@ -16,8 +16,8 @@ from sayso.model.packing.kv_cache import KVCache
 from sayso.model.packing.patching import patched
 
 Kernel = Callable[..., Tensor]  # of a module, a cache or None, and the module's own arguments
-_LARGE_WEIGHT = 2**17
-_MANY_ROWS = 4
+_LARGE_WEIGHT, _STREAMED_WEIGHT = 2**17, 2**19
+_MANY_ROWS, _FEW_ROWS = 4, range(8, 33)
 
 # oneDNN compiles a kernel for each shape, and it and torch each keep 1,024 of them, at about a megabyte
 # apiece. Every pack has a new length, so memory would climb for hundreds of steps.
@@ -38,20 +38,30 @@ def faster_kernels(modules: Iterable[Any]) -> list[tuple[nn.Module, Kernel]]:
             found.append((module, _gelu))
         elif type(module) in (nn.Linear, Conv1D) and module.weight.numel() >= _LARGE_WEIGHT:
             found.append((module, _linear))
+        elif (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear"):
+            found.append((module, _lora))
         elif hasattr(module, "has_gate") and hasattr(module, "down_proj"):  # transformers' fused experts
             found.append((module, _experts))
     return found
 
 
 @lru_cache
-def prefers_onednn() -> bool:
-    """Whether this is an AMD CPU with AVX-512, which oneDNN uses and torch's default, MKL, does not."""
+def _amd_instructions() -> str | None:
+    """On an AMD CPU with oneDNN, its vector instructions. torch's default, MKL, is tuned for Intel's."""
     abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return (
-        "AMD" in abilities.get("cpu_name", "")
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and torch.backends.mkldnn.is_available()
-    )
+    usable = "AMD" in abilities.get("cpu_name", "") and torch.backends.mkldnn.is_available()
+    return torch.backends.cpu.get_cpu_capability() if usable else None
+
+
+def prefers_onednn() -> bool:
+    """Whether this is an AMD CPU with AVX-512, which oneDNN uses and MKL does not."""
+    return _amd_instructions() == "AVX512"
+
+
+def streams_weight(rows: int, weight: Tensor) -> bool:
+    """Whether oneDNN is faster with the weight as its left factor, which it reads without repacking it."""
+    suits = rows in _FEW_ROWS and weight.numel() >= _STREAMED_WEIGHT and weight.is_contiguous()
+    return suits and not torch.is_grad_enabled() and _amd_instructions() == "AVX2"
 
 
 def _gelu(module: nn.Module, cache: KVCache | None, inputs: Tensor) -> Tensor:
@@ -66,9 +76,27 @@ def _linear(module: Any, cache: KVCache | None, inputs: Tensor) -> Tensor:
         weight = cache.lowered(module, weight, torch.bfloat16) if cache else weight  # or autocast converts it
         return nn.functional.linear(inputs, weight, module.bias)
     rows = inputs.reshape(-1, inputs.shape[-1])
-    if inputs.is_cpu and inputs.dtype == weight.dtype and len(rows) >= _MANY_ROWS and prefers_onednn():
-        return _Product.apply(rows, weight, module.bias).view(*inputs.shape[:-1], -1)
+    if inputs.is_cpu and inputs.dtype == weight.dtype:
+        if len(rows) >= _MANY_ROWS and prefers_onednn():
+            return _Product.apply(rows, weight, module.bias).view(*inputs.shape[:-1], -1)
+        if streams_weight(len(rows), weight):
+            result = product(weight, rows).t().contiguous().view(*inputs.shape[:-1], -1)
+            return result if module.bias is None else result.add_(module.bias)
     return nn.functional.linear(inputs, weight, module.bias)
+
+
+def _lora(module: Any, cache: KVCache | None, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """One plain adapter in two products. PEFT also copies the input to float32, scales and adds."""
+    names = [name for name in module.active_adapters if name in module.lora_A]
+    if len(names) == 1 and not (
+        args or kwargs or module.merged or module.disable_adapters or module.lora_variant
+    ):
+        down, up = module.lora_A[names[0]], module.lora_B[names[0]]
+        same_type = inputs.dtype == up.weight.dtype or torch.is_autocast_enabled(inputs.device.type)
+        if same_type and up.bias is None and up.weight.device == inputs.device:
+            base, low = module.base_layer(inputs), down(inputs).flatten(0, -2)
+            return base.flatten(0, -2).addmm(low, up.weight.t(), alpha=module.scaling[names[0]]).view_as(base)
+    return type(module).forward(module, inputs, *args, **kwargs)
 
 
 def _lowered(owner: Hashable, weight: Tensor, dtype: torch.dtype, cache: KVCache | None) -> Tensor:
