@@ -449,3 +449,23 @@ def test_a_turn_without_a_closing_token_ends_with_the_next_turns_opening():
     ]
     ends = [text_of(rendering, each.tokens[-1:]) for each in demonstrated(rendering, turns_of([], messages))]
     assert ends == ["<|call|>", "<|open|>"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "after", "learned"),
+    [
+        ("<|shut|>\n", "{{ eos_token if not add_generation_prompt }}", "go<|shut|>"),
+        ("<|body|><|shut|>", "", "go<|body|><|shut|>"),
+        (" [end]<|shut|>\n", "", "go [end]<|shut|>"),
+        (" </s>", "", "go </s>"),
+        ("\n\n", "", "go</s>"),
+    ],
+)
+def test_a_reply_is_learned_up_to_the_token_that_closes_its_turn(ending, after, learned):
+    turns = "{% for m in messages %}[{{ m.role }}]{{ m.content + " + repr(ending) + " }}{% endfor %}"
+    rendering = renderer(turns + after + "{{ '[assistant]' * add_generation_prompt }}")
+    (decision,) = demonstrated(rendering, turns_of("?", "go"))
+    assert text_of(rendering, decision.tokens) == learned
+    assert [token in rendering.stop_tokens for token in decision.tokens].index(True) == len(
+        decision.tokens
+    ) - 1

@@ -25,6 +25,14 @@ _SHAREGPT_ROLES = {
     "observation": "tool",
     "function_response": "tool",
 }
+_LISTS = (
+    "messages",
+    "conversations",
+    "prompt",
+    "completion",
+    "history",
+    "tools",
+)  # pandas makes arrays of them
 
 
 def read_messages(value: Any) -> list[Message]:
@@ -45,7 +53,7 @@ def read_messages(value: Any) -> list[Message]:
 
 
 def _read_message(given: Mapping[str, Any]) -> Message:
-    message = as_json({key: value for key, value in given.items() if value is not None})
+    message = {str(key): as_json(value) for key, value in given.items() if value is not None}
     if "role" not in message and isinstance(message.get("from"), str):
         speaker, text = message.pop("from").casefold(), message.pop("value", None)
         said = (
@@ -128,7 +136,9 @@ def from_row(row: Mapping[str, Any]) -> dict[str, Any]:
     It reads ShareGPT's `conversations`, and Alpaca's `instruction`, `input`, `output` and `history`.
     A `system` column becomes the first message.
     """
-    row = dict(row)
+    row = {
+        key: as_json(cell) if key in _LISTS and hasattr(cell, "tolist") else cell for key, cell in row.items()
+    }
     if row.get("conversations") and not row.get("messages"):
         row["messages"] = row.pop("conversations")
     if row.get("instruction") and not any(row.get(key) for key in ("messages", "prompt")):
@@ -168,9 +178,11 @@ def as_json(value: Any) -> Any:
     """A copy made of JSON's types. Arrays become lists, and other objects their text."""
 
     def plain(each: Any) -> Any:
-        return dict(each) if isinstance(each, Mapping) else getattr(each, "tolist", each.__str__)()
+        if isinstance(each, Mapping):
+            return dict(each)
+        return each.tolist() if hasattr(each, "tolist") and not isinstance(each, type) else str(each)
 
-    return json.loads(json.dumps(value, default=plain, skipkeys=True))
+    return value if type(value) is str else json.loads(json.dumps(value, default=plain, skipkeys=True))
 
 
 def as_messages(value: TextOrMessages, role: str = "user") -> list[Message]:

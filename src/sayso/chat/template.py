@@ -286,12 +286,15 @@ class ChatTemplate:
         last = self._probe(ASK, ANSWER).partition(MARK)[2]
         bridge = self._probe(ASK, ANSWER, ASK | {"content": OTHER_MARK}).partition(MARK)[2]
         bridge = bridge.partition(OTHER_MARK)[0]
-        # It is a declared token if that also closes earlier turns, and else the first after the content.
-        declared = [token for token in self._marks(bridge) if token in self._declared]
+        own, between = self._marks(last), self._marks(bridge)
+        final = [token for token in own[-1:] if last.rstrip().endswith(self._text_of(token))]
+        # The first of these rules that finds a token decides.
         found = (
-            [token for token in self._marks(last) if token in declared] or self._first_mark(last) or declared
+            [token for token in own if token in between and token in self._declared]
+            or [token for token in final if token in between and token != self.tokenizer.bos_token_id]
+            or self._first_mark(last)
+            or [token for token in between + own if token in self._declared]
         )
-        found = found or [token for token in self._marks(last) if token in self._declared]
         token = found[0] if found else self.tokenizer.eos_token_id
         end_text = "" if token is None else self._text_of(token)
         tail = last.partition(end_text)[2] if end_text and end_text in last else last

@@ -18,6 +18,7 @@ from sayso.chat.messages import (
     Message,
     Schema,
     TextOrMessages,
+    as_json,
     read_messages,
     read_tools,
     text_of,
@@ -32,6 +33,8 @@ VALIDATION_SEEDS = EVALUATION_SEEDS + 2**29
 
 # Half of a character, as `errors="surrogateescape"` or a cut emoji leaves it. Tokenizers refuse it.
 SURROGATE = re.compile("[\ud800-\udfff]")
+
+LONGEST_CELL = 1000  # characters
 
 Transition = tuple[TextOrMessages, float, bool, bool, dict[str, Any]]
 
@@ -156,6 +159,18 @@ def mend(text: str) -> str:
     return SURROGATE.sub("\ufffd", text)
 
 
+def brief(cell: Any) -> Any:
+    """A row's cell as JSON, to log. A long one is cut, since every episode of the row repeats it."""
+    try:
+        cell = json.loads(json.dumps(as_json(cell)), parse_constant=str)
+    except (ValueError, RecursionError):  # it holds itself
+        cell = type(cell).__name__
+    text = cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+    if len(text) > LONGEST_CELL:
+        return mend(text[:LONGEST_CELL]) + "…"
+    return mend(text) if SURROGATE.search(text) else cell
+
+
 def show(value: Any) -> str:
     """A value and its type, short enough for a message."""
     return f"{reprlib.repr(value)} ({type(value).__name__})"
@@ -260,7 +275,15 @@ def read_prompt(value: Any, name: str) -> TextOrMessages:
     if not (isinstance(value, list | tuple) and all(isinstance(each, Mapping) for each in value)):
         raise UsageError(f"{name} must be a string, not {show(value)}. It may also be a list of messages.")
     with blame(name):
-        return json.loads(mend(json.dumps(read_messages(value), ensure_ascii=False)))
+        return _mended(read_messages(value))
+
+
+def _mended(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _mended(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_mended, value))
+    return mend(value) if isinstance(value, str) and not value.isascii() else value
 
 
 def _read_tools(tools: Any, before: View | None) -> Sequence[Schema]:

@@ -91,12 +91,15 @@ class Renderer:
             return replace(
                 context, options=(tokens[: max(window - len(context.context), window // 2)],)
             ), False
-        tokens += ending or ((self.end_token,) if finished and self.end_token is not None else ())
+        ending = ending or ((self.end_token,) if finished and self.end_token is not None else ())
+        tokens += ending
         if not tokens:
             raise UsageError(f"the demonstrated action {reply!r} has no tokens to learn")
         if window and len(context.context) + len(tokens) > window:
             # This makes room for the reply, or refuses it.
-            context = self.render(history, [text], is_data=history.view.messages is not None)
+            context = self.render(
+                history, [text + self.speller.decode(ending)], is_data=history.view.messages is not None
+            )
         return replace(context, options=(tokens,)), finished
 
     def render_whole(

@@ -1,18 +1,14 @@
 """Episodes and decisions as JSON, for episodes.jsonl and for checkpoints. docs/runs.md gives the formats."""
 
-import json
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sayso.chat.messages import as_json
-from sayso.envs.contract import View, mend
+from sayso.envs.contract import View, brief, mend
 from sayso.model.packing.tree import common_length
 from sayso.types import Decision, Episode, Step
 
 Json = dict[str, Any]
-
-LONGEST_CELL = 1000  # characters
 
 
 def episode_line(episode: Episode, update: int) -> Json:
@@ -35,7 +31,7 @@ def episode_line(episode: Episode, update: int) -> Json:
     if episode.final_snapshot is not None:
         line["final_snapshot"] = episode.final_snapshot
     given = [view.info["columns"] for view in (first, last) if isinstance(view.info.get("columns"), dict)]
-    columns = {mend(str(name)): _brief(cell) for each in given for name, cell in each.items()}
+    columns = {mend(str(name)): brief(cell) for each in given for name, cell in each.items()}
     return line | _filled(final_messages=last.messages, tools=first.tools, columns=columns)
 
 
@@ -81,13 +77,6 @@ def _filled(**fields: Any) -> Json:
 
 def _named(step: Step, prefix: str) -> dict[str, float]:
     return {name.removeprefix(prefix): each for name, each in step.metrics.items() if name.startswith(prefix)}
-
-
-def _brief(cell: Any) -> Any:
-    """A cell as JSON. A long one is cut, since every episode of its row would repeat it."""
-    cell = json.loads(json.dumps(as_json(cell)), parse_constant=str)
-    text = cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
-    return cell if len(text) <= LONGEST_CELL and text == mend(text) else mend(text[:LONGEST_CELL]) + "…"
 
 
 def decision_to_json(decision: Decision, previous: Decision | None = None) -> Json:
