@@ -31,7 +31,10 @@ def make_renderer(lm: LanguageModel, config: Config, date: str) -> Renderer:
         raise UsageError(f"{config.model.name} has no tokenizer. Save the model's own into its folder.")
     chats = uses_chat(config, lm.tokenizer, lm.is_encoder_decoder)
     source = str(lm.tokenizer.chat_template) if chats else ""
-    if unread := [key for key in config.prompt.chat_kwargs if key not in source]:
+    # To switch off what a template does not have is no mistake.
+    if unread := [
+        key for key, on in config.prompt.chat_kwargs.items() if on is not False and key not in source
+    ]:
         logging.getLogger("sayso").warning(
             "prompt.chat_kwargs.%s is read by no chat template here.", unread[0]
         )
