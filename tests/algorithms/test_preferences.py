@@ -18,6 +18,7 @@ from sayso.config.schema import DataConfig
 from sayso.distributed.launch import run_workers
 from sayso.envs.reward_model import as_classifier
 from sayso.model import scoring
+from sayso.policies.language import LanguagePolicy
 from sayso.rollouts.pairs import read_pairs
 from sayso.training.evaluation import describe
 
@@ -192,6 +193,21 @@ def test_a_pairs_prompt_is_computed_once(name, gpt2_folder, tmp_path, monkeypatc
     rows = [{"prompt": f"{n}" + " go" * 100, "chosen": " yes", "rejected": " no"} for n in range(3)]
     runs.train(tmp_path / "run", gpt2_folder, settings(tmp_path, name, rows), "model.token_budget=110")
     assert sizes[-3:] == [2, 2, 2]  # both sides of 102 tokens are in one pass of 110
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("model", ["gpt2_folder", "chat_model"])
+def test_truncation_leaves_both_replies_the_same_prompt(model, side, tmp_path, request, monkeypatch):
+    contexts, evaluate = set(), LanguagePolicy.evaluate
+    monkeypatch.setattr(
+        LanguagePolicy,
+        "evaluate",
+        lambda policy, steps: contexts.update(x.decision.context for x in steps) or evaluate(policy, steps),
+    )
+    rows = [{"prompt": " ".join(map(str, range(300))), "chosen": " yes", "rejected": " no" * 9}]
+    given = settings(tmp_path, "dpo", rows), {"model.truncate": side, "updates": 1}
+    runs.train(tmp_path / "run", request.getfixturevalue(model), *given)
+    assert len(contexts) == 1
 
 
 @pytest.mark.parametrize("name", ["dpo", "reward_model"])

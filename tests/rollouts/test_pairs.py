@@ -43,6 +43,7 @@ def parts(pair):
         ({"prompt": "hi", "chosen": EARLIER + YES, "rejected": EARLIER + NO}, (EARLIER, YES, NO)),
         ({"prompt": ASKED, "chosen": ASKED + YES, "rejected": ASKED + NO}, (ASKED, YES, NO)),
         ({"system": "s", "chosen": ASKED + YES, "rejected": ASKED + NO}, ([system("s"), *ASKED], YES, NO)),
+        ({"messages": ASKED + YES, "chosen": ASKED + YES, "rejected": ASKED + NO}, (ASKED, YES, NO)),
         ({"system": "s", **GOOD}, ([system("s"), *ASKED], "yes", "no")),
         ({"chosen": EARLIER + YES, "rejected": [user("a"), *NO]}, ([user("a")], EARLIER[1:] + YES, NO)),
         ({"instruction": "hi", "input": "", "chosen": "yes", "rejected": "no"}, (ASKED, "yes", "no")),

@@ -56,7 +56,10 @@ def _score(policy: Policy, episodes: Sequence[Episode]) -> list[float]:
 class WholeTexts(Pairs):
     """Each side of a pair is one move: the whole text. Its reward is the row's `margin`."""
 
-    def steps(self, pair: Pair, side: Side, checked: bool) -> list[Step]:
+    def sides(self, pair: Pair, checked: bool) -> list[list[Step]]:
+        return [[self._step(pair, side, checked)] for side in pair.sides]
+
+    def _step(self, pair: Pair, side: Side, checked: bool) -> Step:
         assert isinstance(self.policy, ScoringPolicy)
         renderer, end = self.policy.renderer, self.policy.lm.tokenizer.eos_token_id
         if pair.is_plain_text and renderer.template:
@@ -70,7 +73,7 @@ class WholeTexts(Pairs):
             ids = ids[:-1]
         if checked:
             self.policy.lm.encode(ids)
-        return [Step(view, Decision("", context=ids, options=((),), choice=0), pair.margin)]
+        return Step(view, Decision("", context=ids, options=((),), choice=0), pair.margin)
 
 
 class ScoringPolicy(LanguagePolicy):

@@ -1,11 +1,12 @@
 """Pairs as a source of episodes."""
 
 import logging
+from dataclasses import replace
 
 from sayso.config.schema import Config, PromptConfig
 from sayso.errors import blame
 from sayso.rollouts.datasets import Dataset, record_turns
-from sayso.rollouts.pairs import Pair, Side, read_pairs
+from sayso.rollouts.pairs import Pair, read_pairs
 from sayso.rollouts.runner import RolloutRunner
 from sayso.rollouts.transcripts import Transcript
 from sayso.types import Episode, Step
@@ -30,10 +31,17 @@ class Pairs(Dataset):
     def episodes(self, row: Transcript, number: int, place: int, checked: bool = False) -> list[Episode]:
         assert isinstance(row, Pair)
         with blame(row.name):
-            sides = [self.steps(row, side, checked) for side in row.sides]
+            sides = self.sides(row, checked)
         return [Episode(tuple(steps), seed=number, group=place, stop="end") for steps in sides]
 
-    def steps(self, pair: Pair, side: Side, checked: bool) -> list[Step]:
-        """One side of a pair, with a step for each of the assistant's turns."""
+    def sides(self, pair: Pair, checked: bool) -> list[list[Step]]:
+        """The steps of each reply, one for each of the assistant's turns."""
         policy = self.plain_policy if pair.is_plain_text else self.policy
-        return record_turns(policy, side.transcript.turns, checked)
+        sides = [record_turns(policy, side.transcript.turns, checked) for side in pair.sides]
+        shorter, longer = sorted((steps[0].decision.context for steps in sides), key=len)
+        # Truncation leaves more of the prompt to the shorter reply, but both must answer the same one.
+        # In a chat, contexts that end differently stay so: one's last token has joined its reply.
+        if self.config.model.truncate and (policy.continues_text or shorter[-1] == longer[-1]):
+            for steps in sides:
+                steps[0] = replace(steps[0], decision=replace(steps[0].decision, context=shorter))
+        return sides

@@ -116,14 +116,13 @@ def _pair(name: str, row: dict[str, Any], gap: str) -> Pair:
 
 def _divide(row: dict[str, Any], gap: str) -> tuple[Text, Text, Text, bool]:
     """A row's prompt and two replies, and whether they are the parts of plain texts."""
-    prompt = _text(row, "prompt") or _text(row, "messages")
-    chosen, rejected = _text(row, "chosen"), _text(row, "rejected")
+    chosen, rejected, messages = (_text(row, column) for column in ("chosen", "rejected", "messages"))
+    prompt = _text(row, "prompt") or ("" if messages == chosen else messages)  # some sets repeat it for SFT
     if not (chosen and rejected):
         raise UsageError(f"it has no {'rejected' if chosen else 'chosen'!r} reply")
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
-        return *_divide_conversations(
-            prompt or _messages(row.get("system"), "system"), chosen, rejected
-        ), False
+        prompt = prompt or _messages(row.get("system"), "system")
+        return *_divide_conversations(prompt, chosen, rejected), False
     if prompt:
         return prompt, gap + chosen, gap + rejected, False
     for column in _PROMPT_LIKE:
@@ -170,7 +169,7 @@ def _divide_conversations(prompt: Text, *sides: Text) -> tuple[list[Message], li
     start = max((at for at in replies if at and chosen[at - 1]["role"] != "assistant"), default=0)
     given, shared = _messages(prompt, "user"), chosen[:start]
     if not without_system(given + shared):
-        raise UsageError("it has no prompt")
+        raise UsageError("it has no prompt. If a column of another name has it, set data.columns.prompt.")
     if shared and shared[0]["role"] != "assistant":  # the conversations are whole
         said = text_of(shared)
         missing = [each for each in given if text_of([each]).strip() not in said and each not in shared]
