@@ -19,7 +19,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2ForSequenceCla
 from transformers.utils import get_json_schema
 
 import sayso
+from sayso.envs.contract import Problem
 from sayso.envs.reward_model import as_classifier
+from sayso.rollouts.datasets import without_held_out
 from sayso.rollouts.transcripts import transcript_of
 
 TOOLS = [get_json_schema(chats.add)]
@@ -293,3 +295,12 @@ def test_tool_episodes_are_the_same_after_a_kill_and_on_two_workers(caller, tmp_
     assert rings(tmp_path) == calls
     for line, expected in zip(runs.metrics(two), runs.metrics(whole), strict=True):
         assert line == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_dialogue_that_shows_a_held_out_prompt_is_left_out():
+    one, two, other = say("user", "One?"), say("user", "Two?"), say("system", "Be bad")
+    prompts = [([TRACE[0], one], True), ([two, TRACE[4], two], True), ([TRACE[0], TRACE[1]], True)]
+    problems = [Problem("row", *each) for each in [*prompts, ([other, TRACE[1]], False)]]
+    dialogues = [[one], [other, one], [two, TRACE[4], two], TRACE[:2], [two], [other, TRACE[1]]]
+    rows = [transcript_of(str(at), {"messages": [*each, TRACE[4]]}) for at, each in enumerate(dialogues)]
+    assert [row.name for row in without_held_out(rows, problems)] == ["4", "5"]

@@ -15,7 +15,7 @@ from sayso.commands.checks import check_playing
 from sayso.config import loading
 from sayso.config.loading import Override, listed
 from sayso.config.schema import Config
-from sayso.envs.contract import EVALUATION_SEEDS, View
+from sayso.envs.contract import EVALUATION_SEEDS, Origin, View
 from sayso.errors import SaysoError, UsageError, whole_number
 from sayso.files import flatten, write_file, writing
 from sayso.rollouts.transcripts import read_transcripts
@@ -92,7 +92,8 @@ def measure_policy(
     starts = evaluation.held_out_starts(EVALUATION_SEEDS, request.episodes, config.seed, request.samples or 1)
     count = min(len(starts), config.env.count)
     with closing(Environments(config.env, count, group, config.distributed.timeout)) as envs:
-        runner = RolloutRunner(policy, envs, greedy=request.greedy)
+        origin = Origin(config.updates, max(config.updates, 1))  # a reward sees training as over
+        runner = RolloutRunner(policy, envs, greedy=request.greedy, origin=lambda: origin)
         played = evaluation.play(runner, starts)
     seen = {episode.seed for episode in played if _is_trained_on(episode.steps[0].view, trained)}
     unseen = [episode for episode in played if episode.seed not in seen]

@@ -109,19 +109,15 @@ def demonstrations(runner: RolloutRunner, config: Config) -> Source:
 
 def without_held_out(rows: Sequence[Transcript], problems: Sequence[Problem]) -> list[Transcript]:
     """Leave out the rows that show, or as plain texts begin with, a prompt that evaluation reports on."""
-    prompts = [problem.text for problem in problems if problem.held_out]
-    held_out, bare = set(map(problem_key, prompts)), set(map(_key_without_system, prompts))
+    held_out = {problem_key(problem.text) for problem in problems if problem.held_out}
+    # Another system message makes no other problem, unless that is all in which the problems differ.
+    bare = [(_key_without_system(each.text), each.held_out) for each in problems] if held_out else []
+    held_out |= {key for key, is_held in bare if is_held} - {key for key, is_held in bare if not is_held}
     lengths = set(map(len, held_out))
 
     def is_held_out(row: Transcript) -> bool:
-        # A system message on one side alone makes no other problem of a prompt.
-        for prompt in (turn.view.prompt for turn in row.turns if turn.view.prompt):
-            if (
-                problem_key(prompt) in held_out
-                or problem_key(prompt) in bare
-                or _key_without_system(prompt) in held_out
-            ):
-                return True
+        if any(held_out & {problem_key(each), _key_without_system(each)} for each in row.prompts() if each):
+            return True
         text = "" if row.turns[0].view.observation else problem_key(row.turns[0].action)
         # A prompt must end where a word of the text does.
         return any(

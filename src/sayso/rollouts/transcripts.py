@@ -1,7 +1,7 @@
 """Data to learn from: texts, prompts with completions, dialogues, or a run's episodes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,16 @@ class Transcript:
     final_view: View | None = None  # only where a time limit cut the episode
     unused: tuple[str, ...] = ()  # the parts of the row that nothing is learned from, for a warning
 
+    def prompts(self) -> Iterator[TextOrMessages]:
+        """All that another source may hold as this row's prompt: each turn's, and the dialogue up to it."""
+        so_far: list[Message] = []
+        for turn in self.turns:
+            yield turn.view.prompt
+            if so_far and turn.view.messages:
+                yield [*so_far, *turn.view.messages]
+            if turn.view.messages is not None:
+                so_far += [*turn.view.messages, *as_messages(turn.action, "assistant")]
+
 
 def read_transcripts(
     settings: DataConfig, *, needs_rewards: bool, adjoining: bool = False
@@ -68,7 +78,7 @@ def read_transcripts(
 def gap_before_reply(path: str, row: Mapping[str, Any]) -> str:
     """A space for cells and Alpaca's outputs, which lack the one that parts them from the prompt."""
     is_sheet = path.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
-    return " " if is_sheet or "instruction" in row else ""
+    return " " if is_sheet or ("instruction" in row and not row.get("prompt")) else ""
 
 
 def transcript_of(name: str, row: Mapping[str, Any], needs_reward: bool = False, gap: str = "") -> Transcript:
@@ -117,9 +127,11 @@ def _demonstrated(row: dict[str, Any], gap: str) -> tuple[tuple[Turn, ...], tupl
         prompt: TextOrMessages = []
         if (asked := row.get("prompt")) and _text_in(asked).strip() not in text_of(reply):
             unused.append("the column 'prompt', since the row has 'messages'")
-        if row.get("completion"):
+        if row.get("completion") and reply[-1]["role"] != "assistant":
             prompt, reply = reply, _completion(row["completion"], gap)
-    elif row.get("completion") or row.get("instruction"):
+        elif row.get("completion"):
+            unused.append("the column 'completion', since the row's 'messages' end with an answer")
+    elif row.get("completion") or (row.get("instruction") and not row.get("text")):
         prompt = row["prompt"] if isinstance(row["prompt"], list) else _text(row["prompt"])
         reply = _completion(row["completion" if "completion" in row else "output"], gap)
     else:

@@ -27,13 +27,13 @@ def row_digest(prompt: TextOrMessages) -> str:
 
 def data_digests(rows: Iterable[Transcript]) -> Iterator[str]:
     """The digests of a data set's prompts. Any short opening of a plain text may serve as a prompt."""
-    for turn in (turn for row in rows for turn in row.turns):
-        yield row_digest(turn.view.observation or turn.action)
-        if turn.view.messages:  # with its system message
-            yield row_digest(turn.view.messages)
-        if not turn.view.observation:
-            for word in itertools.islice(re.finditer(r"\w+", turn.action), _OPENING_WORDS):
-                yield row_digest(turn.action[: word.end()])
+    for row in rows:
+        yield from (row_digest(prompt) for prompt in row.prompts() if prompt)
+        for turn in row.turns:
+            yield row_digest(turn.view.observation or turn.action)  # without its system message
+            if not turn.view.observation:
+                for word in itertools.islice(re.finditer(r"\w+", turn.action), _OPENING_WORDS):
+                    yield row_digest(turn.action[: word.end()])
 
 
 def read(folder: str | os.PathLike[str] | None, *, best: bool = False) -> set[str]:
