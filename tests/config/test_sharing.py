@@ -74,6 +74,12 @@ def test_sizes_and_rates_are_shared():
     assert shareable({"env": env}) == {"env": env}
 
 
+def test_data_is_shared_by_its_name():
+    tree = {"data": {"path": "org/pairs:main@train", "eval_path": "sayso:sums", "columns": {"prompt": "q"}}}
+    tree["prompt"] = {"chat_kwargs": {"identity": "You are kind, and brief."}}
+    assert shareable(tree) == tree
+
+
 def test_an_old_runs_objects_are_shared_by_name():
     stored = {
         "env": {"id": "mine:Env", "kwargs": {"a": f"<python m:J(key='{SECRET}')>", "b": "<python m:f>"}}

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import gymnasium as gym
+import pyarrow.parquet
 import pytest
 import runs
 import tiny
@@ -265,6 +266,48 @@ def test_rewards_and_held_out_prompts_count(project, gpt2_folder, changed):
     named = {"rewards.py": "code of env.kwargs.reward", "judge": "content of env.kwargs.reward"}
     with pytest.raises(sayso.UsageError, match=named.get(changed, "rows of env.kwargs.eval_prompts")):
         sayso.train("run")
+
+
+@pytest.mark.parametrize("changed", ["second", "tool"])
+def test_each_reward_of_a_list_and_each_tool_counts(project, chat_model, changed):
+    def write(**versions):
+        values = {"second": 0, "tool": 0} | versions
+        source = """
+        def first(replies): return [0] * len(replies)
+        async def second(completions, **_): return [{second}] * len(completions)
+        def tool() -> int:
+            "Gives a number."
+            return {tool}
+        """
+        project.write("mine", source.format(**values))
+
+    write()
+    mine = importlib.import_module("mine")
+    kwargs = {"prompts": ["a", "b"], "reward": ["mine:first", mine.second], "tools": [mine.tool]}
+    settings = {"env.id": "sayso/Prompts-v0", "env.kwargs": kwargs, "model.truncate": "left", "updates": 1}
+    run = runs.train("run", chat_model, settings, "algorithm.steps=1")
+    project.forget()
+    sayso.train(run)
+    write(**{changed: 1})
+    with pytest.raises(sayso.UsageError, match=r"code of env\.kwargs\.(reward\[1\]|tools) changed"):
+        sayso.train(run)
+
+
+@pytest.mark.parametrize("key", ["data.path", "data.eval_path"])
+def test_the_pairs_of_a_parquet_file_count(project, gpt2_folder, key):
+    def write(name, chosen):
+        rows = [{"prompt": f"{name} {n}", "chosen": chosen, "rejected": " no"} for n in range(4)]
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), f"{name}.parquet")
+
+    files = {name: f"{name}.parquet" for name in ("data.path", "data.eval_path")}
+    for name in files:
+        write(name, " yes")
+    run = runs.train("run", gpt2_folder, files, "algorithm.name=dpo", "data.batch=2", "updates=1")
+    assert sayso.evaluate(run)["held_out"] is runs.lines(run, "evaluations.jsonl")[0]["held_out"] is True
+    assert sayso.evaluate(run, checkpoint=0)["margin"] == pytest.approx(0, abs=1e-5)
+    write(key, " maybe")
+    with pytest.raises(sayso.UsageError, match=f"the rows of {key} changed"):
+        sayso.train(run)
 
 
 def change_setting(folder):

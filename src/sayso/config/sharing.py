@@ -8,7 +8,6 @@ from sayso.config.loading import PATHS
 from sayso.config.objects import IMPORTABLE, OBJECT, WITHHELD, is_secret, object_name
 from sayso.config.schema import known_keys
 from sayso.envs.factory import built_in_factory
-from sayso.envs.tasks import PREFIX
 
 # The schema's free text. Its other keys hold numbers, fixed choices, or words that the model reads anyway.
 _NAMES = ("env.id", "algorithm.name", "data.columns")
@@ -31,7 +30,7 @@ def shareable(tree: dict[str, Any]) -> dict[str, Any]:
 
     def share(key: str, value: Any) -> Any:
         if key in paths and isinstance(value, str):
-            return _path(value, is_hub_name=key == "model.name")
+            return _path(value, may_be_name=key != "output")
         if key == "prompt.chat_kwargs":
             return value
         if key in checked:
@@ -44,11 +43,11 @@ def shareable(tree: dict[str, Any]) -> dict[str, Any]:
     return {key: share(key, value) for key, value in tree.items()}
 
 
-def _path(text: str, is_hub_name: bool) -> str:
+def _path(text: str, may_be_name: bool) -> str:
+    """The name of a model or a data set, or else the last part of a path. A local one is stored in full."""
     if "://" in text:
         return WITHHELD
-    is_name = (is_hub_name or text.startswith(PREFIX)) and _NAME.fullmatch(text)
-    return text if is_name else PureWindowsPath(text).name
+    return text if may_be_name and _NAME.fullmatch(text.replace("@", ":")) else PureWindowsPath(text).name
 
 
 def _option(key: str, value: Any) -> Any:
