@@ -22,17 +22,19 @@ MIXED = {"env.id": "toy_envs:Mixed", "algorithm.epochs": 1}
 KINDS = {
     "chosen": {},
     "written": WRITTEN,
+    "waiting": {**MIXED, "env.id": "waiting_envs:Jittery", "rollout.lag": 1},
     "lag": {**MIXED, "rollout.lag": 1, "algorithm.kl": 0.1},
     "few": {**MIXED, "env.count": 2, "algorithm.steps": 2, "algorithm.minibatch": 2},
     **{name: {**MIXED, "algorithm.name": name} for name in ("grpo", "rloo", "gigpo", "rft")},
     **{name: {**WRITTEN, "algorithm.name": name, "algorithm.kl": 0} for name in ("sft", "ilql")},
 }
 CASES = [
-    *((2, kind, shard) for kind in ("chosen", "written", "lag") for shard in (False, True)),
+    *((2, kind, shard) for kind in ("chosen", "written", "lag", "waiting") for shard in (False, True)),
     *((3, kind, shard) for kind in ("chosen", "written", "few") for shard in (False, True)),
     *((2, kind, kind == "ilql") for kind in ("grpo", "rloo", "gigpo", "rft", "sft", "ilql")),
 ]
 FAULTY = {**runs.SMALL, **THREE_UPDATES, **MIXED, "env.id": "faulty_envs:Faulty", "checkpoint.every": 1}
+FAULTY["eval.curve"] = False  # its steps would bring the fault forward, into the first update
 
 
 def train_all(jobs):

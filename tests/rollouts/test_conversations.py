@@ -233,20 +233,11 @@ RINGS = {
 
 @pytest.fixture
 def caller(tmp_path, monkeypatch):
-    """A model that often calls the tool: it has a token for a whole call, and one for a broken one."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "bells", raising=False)
     (tmp_path / "bells.py").write_text(PROJECT)
-    tok = chats.tokenizer("qwen")
-    tok.add_tokens(calls := [chats.tagged("ring"), "<tool_call>?</tool_call>"])
-    net = tiny.gpt2(tok, n_layer=1, n_positions=2048)
-    with torch.no_grad():
-        net.transformer.ln_f.weight[0], net.transformer.ln_f.bias[0] = 0, 1
-        net.transformer.wte.weight[tok.convert_tokens_to_ids([*calls, "<|shut|>"]), 0] = torch.tensor(
-            [6.5, 5, 6]
-        )
-    return tiny.save(tmp_path / "model", net, tok)
+    return chats.caller(tmp_path / "model")
 
 
 def rings(folder):

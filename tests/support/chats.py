@@ -4,6 +4,7 @@ import functools
 import json
 
 import tiny
+import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -164,3 +165,15 @@ def add(a: int, b: int) -> int:
         b: The second.
     """
     return a + b
+
+
+def caller(folder):
+    """A model that often calls the tool `ring`: it has a token for a whole call, and one for a broken one."""
+    tok = tokenizer("qwen")
+    tok.add_tokens(calls := [tagged("ring"), "<tool_call>?</tool_call>"])
+    net = tiny.gpt2(tok, n_layer=1, n_positions=2048)
+    with torch.no_grad():
+        net.transformer.ln_f.weight[0], net.transformer.ln_f.bias[0] = 0, 1
+        likely = tok.convert_tokens_to_ids([*calls, "<|shut|>"])
+        net.transformer.wte.weight[likely, 0] = torch.tensor([6.5, 5, 6])
+    return tiny.save(folder, net, tok)

@@ -24,7 +24,7 @@ from sayso.policies.base import seeded
 from sayso.policies.language import LanguagePolicy
 from sayso.policies.renderer import Context
 from sayso.rollouts.datasets import RewardedDataset
-from sayso.types import Episode, History, Ids, Step
+from sayso.types import Decision, Episode, History, Ids, Step
 
 WIDTH = 256
 CHUNK_Q_VALUES = 2**22  # computed at once
@@ -134,7 +134,7 @@ class GuidedPolicy(LanguagePolicy):
     def heads(self) -> QHeads:
         return self.lm.heads["q"]  # type: ignore[return-value]
 
-    def score(self, contexts: Sequence[Context]) -> tuple[Sequence[Tensor], Tensor | None]:
+    def score(self, contexts: Sequence[Context | Decision]) -> tuple[Sequence[Tensor], Tensor | None]:
         out = self.forward(self.lm, contexts, token_heads=["q"])
         scores = []
         for context, plain, states in zip(contexts, out.scores, out.heads["q"], strict=True):

@@ -8,6 +8,7 @@ import torch
 
 from sayso.algorithms.base import Moves
 from sayso.config.schema import RolloutConfig
+from sayso.errors import SaysoError
 from sayso.policies.base import Policy
 from sayso.types import Step
 
@@ -38,5 +39,10 @@ def corrected(
             abs(q - p) for each in served for q, p in zip(each.sampler_logprobs, each.logprobs, strict=True)
         ]
         stats |= {"server_gap": fmean(gaps), "server_gap_max": max(gaps)}
+        if stats["server_gap"] > settings.max_gap:
+            raise SaysoError(
+                f"The server sampled update {update + 1} from another distribution: its log-probabilities "
+                f"are {fmean(gaps):.2g} from the trainer's, and rollout.max_gap is {settings.max_gap:g}."
+            )
     advantages = moves.advantages * ratios.clamp(max=settings.max_ratio)
     return replace(moves, old_logprobs=present, advantages=advantages), stats

@@ -157,17 +157,15 @@ def _trainer(
     algorithm = find_algorithm(config.algorithm)
     reference = needs_reference(config, algorithm)
     policy = starting_policy(config, algorithm, group, reference=reference, is_new=checkpoint is None)
-    parts, load = (
-        (config, algorithm, policy, group, resources),
-        functools.partial(starting_policy, reference=False),
-    )
+    parts = (config, algorithm, policy, group, resources)
+    load = functools.partial(starting_policy, reference=False)
     trainer = LaggedTrainer(*parts, load) if config.rollout.lag else Trainer(*parts)
     if checkpoint is None:
         trainer.start()
     else:
         trainer.resume(identity.waive_accepted(checkpoint, config))
-        if trainer.best and checkpoint.validated_on_test_rows:
-            trainer.best |= {"episodes": None}  # not comparable, so the next evaluation replaces it
+        if (best := trainer.validation.best) and checkpoint.validated_on_test_rows:
+            best["episodes"] = None  # not comparable, so the next evaluation replaces it
     _note_trained_rows(trainer, is_new=checkpoint is None)
     return trainer
 

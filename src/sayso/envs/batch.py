@@ -1,31 +1,21 @@
-"""Running environments: a batch that is reset and stepped by index, with every answer validated."""
+"""Running environments: a batch that is reset and stepped by index, and a check of the user's own."""
 
-import json
 import logging
 import os
 import random
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from functools import partial
 from typing import Any, Self
 
-from sayso.envs.contract import (
-    EVALUATION_SEEDS,
-    Outcome,
-    Problem,
-    Reply,
-    View,
-    mend,
-    read_prompt,
-    read_reset,
-    read_step,
-    show,
-)
-from sayso.envs.factory import Factory, find_factory, optional_method, require_methods
+from sayso.envs.concurrent import ConcurrentEnvs, Lanes
+from sayso.envs.contract import EVALUATION_SEEDS, Outcome, Problem, Reply, View
+from sayso.envs.factory import Factory, find_factory, require_methods
 from sayso.envs.hangs import HangWatch
+from sayso.envs.local import LocalEnvs
 from sayso.envs.remote import RemoteEnvs
-from sayso.errors import SaysoError, UsageError, blame
+from sayso.errors import UsageError
 
 logger = logging.getLogger("sayso")
 
@@ -35,6 +25,7 @@ class EnvBatch:
 
     `parallel` spreads the environments over subprocesses: True for one a core, or their number.
     A call that takes 30 seconds, or half of `timeout`, is logged with the line at which it waits.
+    With a `concurrency` above 1, that many steps of a process run at once, if `parallel` or async.
     """
 
     def __init__(
@@ -44,21 +35,33 @@ class EnvBatch:
         indices: Sequence[int],
         parallel: bool | int = False,
         timeout: float | None = None,
+        concurrency: int = 1,
     ) -> None:
         self.indices = tuple(indices)
-        build = partial(_build, find_factory(id, kwargs), timeout)
-        processes = min((os.cpu_count() or 1) if parallel is True else int(parallel), len(self.indices))
+        build, threaded = partial(_build, find_factory(id, kwargs), timeout, concurrency), bool(parallel)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        processes = min(cores if parallel is True else int(parallel), len(self.indices))
         if processes:
-            with closing(build(self.indices[:1])) as first:
+            with closing(build(False, self.indices[:1])) as first:
                 if first.steps_together:  # step_many expects the whole batch, so it stays in this process.
-                    processes = 0
+                    processes, threaded = 0, first.steps_apart
+        build = partial(build, threaded and concurrency > 1)
         self._envs = RemoteEnvs(id, build, self.indices, processes) if processes else build(self.indices)
+        self.is_concurrent = concurrency > 1 and (bool(processes) or isinstance(self._envs, ConcurrentEnvs))
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, View]:
         return self._envs.call("reset", seeds)
 
     def step(self, actions: Mapping[int, str]) -> dict[int, Outcome]:
         return self._envs.call("step", actions)
+
+    def submit(self, actions: Mapping[int, str]) -> None:
+        """Begin steps without waiting for them, where `is_concurrent`."""
+        self._envs.call("submit", actions)
+
+    def finished(self, indices: Iterable[int]) -> dict[int, Outcome]:
+        """Those of the submitted steps that end within a moment. There may be none."""
+        return self._envs.call("finished", dict.fromkeys(indices))
 
     def expert(self, indices: Iterable[int]) -> dict[int, str]:
         """What each environment's `expert_action()` would do now."""
@@ -95,146 +98,33 @@ class EnvBatch:
         return next(iter(self._envs.call(method, dict.fromkeys(self.indices[:1])).values()), None)
 
 
-class LocalEnvs:
-    """The environments of one process, by index. `name` is what messages call them."""
-
-    def __init__(self, name: str, envs: Mapping[int, Any], watch: HangWatch) -> None:
-        self._name = name
-        self._envs = envs
-        self._watch = watch
-        self._seeds: dict[int, int] = {}
-        self._live: dict[int, View] = {}  # the latest view of each episode under way
-        self._skipped: set[str] = set()  # the entries of info that a warning has named
-
-    @property
-    def steps_together(self) -> bool:
-        # Only the outermost class counts, since its step_many would bypass a wrapper's step.
-        return hasattr(type(next(iter(self._envs.values()), None)), "step_many")
-
-    def call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
-        """Call one of the methods below for each index, with that index's argument."""
-        if method == "step":
-            return self.step(arguments)
-        if method == "reset":
-            return {index: self.reset(index, int(seed)) for index, seed in arguments.items()}
-        return {index: getattr(self, method)(index) for index in arguments}
-
-    def reset(self, index: int, seed: int) -> View:
-        self._seeds[index] = seed
-        with self._guard("reset", index):
-            self._live[index] = read_reset(self._envs[index].reset(seed=seed))
-        return self._live[index]
-
-    def step(self, actions: Mapping[int, str]) -> dict[int, Outcome]:
-        if idle := [index for index in actions if index not in self._live]:
-            raise SaysoError(f"{self._name}: environment {idle[0]} has no episode under way. Reset it first.")
-        together = self._step_many(actions) if actions and self.steps_together else {}
-        outcomes = {}
-        for index, action in actions.items():
-            with self._guard("step", index):
-                result = together[index] if together else self._envs[index].step(action)
-                outcome = outcomes[index] = read_step(result, self._live.pop(index), action)
-            self._warn_of_skipped_figures(outcome)
-            if not (outcome.terminated or outcome.truncated):
-                self._live[index] = outcome.view
-        return outcomes
-
-    def has_expert(self, index: int) -> bool:
-        return optional_method(self._envs[index], "expert_action") is not None
-
-    def expert(self, index: int) -> str:
-        if not self.has_expert(index):
-            raise UsageError(f"{self._name} has no expert: give it a method expert_action().")
-        action, offered = self._optional("expert_action", index), self._live[index].actions
-        with self._guard("expert_action", index):
-            if not isinstance(action, str) or (offered and action not in offered):
-                raise UsageError(f"{show(action)} is not an action that the agent could take.")
-        return mend(action)
-
-    def snapshot(self, index: int) -> Any:
-        """A copy, since the environment goes on changing its state while the episode waits to be logged."""
-        if (snapshot := self._optional("snapshot", index)) is None:
-            return None
-        with blame(f"{self._name}: snapshot"):
-            return json.loads(mend(json.dumps(snapshot, default=_as_list, ensure_ascii=False)))
-
-    def fingerprint(self, index: int) -> str | None:
-        return None if (digest := self._optional("fingerprint", index)) is None else str(digest)
-
-    def problems(self, index: int) -> list[Problem]:
-        rows = self._optional("problems", index) or ()
-        try:
-            known = [(name, text, held) for name, text, held in rows if held in (0, 1)]
-            return [Problem(name, read_prompt(text, name), bool(held)) for name, text, held in known]
-        except (TypeError, ValueError):  # The environment has another use for a method of this name.
-            return []
-
-    def close(self) -> list[SaysoError]:
-        """Close every environment, and return the failures of those that were ever reset."""
-        errors = []
-        for index in self._envs:
-            try:
-                self._optional("close", index)
-            except SaysoError as error:
-                errors += [error] if index in self._seeds else []
-        self._envs = {}
-        self._watch.close()
-        return errors
-
-    def _guard(self, method: str, index: int | None = None) -> AbstractContextManager[None]:
-        seed = f" (seed {self._seeds[index]})" if index in self._seeds else ""
-        return self._watch.call(f"{self._name}: {method}{seed}")
-
-    def _optional(self, name: str, index: int) -> Any:
-        """Call an optional method. The result is None where the environment lacks it."""
-        if (method := optional_method(self._envs[index], name)) is None:
-            return None
-        with self._guard(name, index):
-            return method()
-
-    def _step_many(self, actions: Mapping[int, str]) -> dict[int, Any]:
-        envs = [self._envs[index] for index in actions]
-        with self._guard("step"):
-            results = list(envs[0].step_many(envs, list(actions.values())))
-            if len(results) != len(envs):
-                raise UsageError(f"step_many returned {len(results)} results for {len(envs)} environments.")
-        return dict(zip(actions, results, strict=True))
-
-    def _warn_of_skipped_figures(self, outcome: Outcome) -> None:
-        for key, figures in (("rewards", outcome.rewards), ("metrics", outcome.metrics)):
-            given = outcome.view.info.get(key)
-            for name, value in given.items() if isinstance(given, Mapping) else ():
-                entry = f'info["{key}"][{name!r}]'
-                if value is not None and name not in figures and entry not in self._skipped:
-                    self._skipped.add(entry)
-                    message = "%s: %s is left out of the metrics, which take named, finite numbers. It is %s."
-                    logger.warning(message, self._name, entry, show(value))
-
-
-def _as_list(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise UsageError(f"it must return a JSON value, but that holds {show(value)}.")
-    return value.tolist()
-
-
-def _build(factory: Factory, timeout: float | None, indices: Sequence[int]) -> LocalEnvs:
-    """Build an environment for each index. Siblings share what the first one has read."""
+def _build(
+    factory: Factory, timeout: float | None, concurrency: int, threaded: bool, indices: Sequence[int]
+) -> LocalEnvs:
+    """Build an environment for each index, in its own thread if `threaded`."""
     envs: dict[int, Any] = {}
-    watch = HangWatch(timeout)
-    built = LocalEnvs(factory.id, envs, watch)
+    watch, lanes = HangWatch(timeout), Lanes(indices, concurrency)
+
+    def make() -> Any:
+        first: Any = next(iter(envs.values()), None)  # siblings share what the first one has read
+        with watch.waiting(f"{factory.id}: the constructor"):
+            return first.make_sibling() if hasattr(type(first), "make_sibling") else factory.build()
+
+    plain, concurrent = (
+        LocalEnvs(factory.id, envs, watch),
+        ConcurrentEnvs(factory.id, envs, watch, lanes, threaded),
+    )
     try:
         for index in indices:
-            first: Any = next(iter(envs.values()), None)
-            with watch.waiting(f"{factory.id}: the constructor"):
-                envs[index] = (
-                    first.make_sibling() if hasattr(type(first), "make_sibling") else factory.build()
-                )
+            envs[index] = lanes.start(index, make).result() if threaded else make()
         if len({id(env) for env in envs.values()}) < len(envs):
             raise UsageError(f"{factory.id} returns the same environment each time. It must build a new one.")
     except BaseException:
-        built.close()
+        concurrent.close()
         raise
-    return built
+    if threaded and plain.steps_apart:
+        envs[indices[0]].use_threads()
+    return concurrent if threaded or (concurrency > 1 and plain.waits) else plain
 
 
 def check(env: Any) -> list[str]:

@@ -29,18 +29,18 @@ class HangWatch:
 
     def __init__(self, timeout: float | None = None) -> None:
         self._patience = PATIENCE if timeout is None else min(PATIENCE, timeout / 2)
-        self._current: tuple[str, int, float] | None = None  # the call's name, thread and start
+        self._calls: dict[int, tuple[float, str]] = {}  # by thread: when its call began, and its name
         self._stopped = threading.Event()
         threading.Thread(target=self._run, name="sayso-hang-watch", daemon=True).start()
 
     @contextmanager
     def waiting(self, name: str) -> Iterator[None]:
         """Surround a call into the user's code. A warning about it starts with `name`."""
-        self._current = (name, threading.get_ident(), time.monotonic())
+        self._calls[threading.get_ident()] = (time.monotonic(), name)
         try:
             yield
         finally:
-            self._current = None
+            self._calls.pop(threading.get_ident(), None)
 
     @contextmanager
     def call(self, name: str) -> Iterator[None]:
@@ -53,9 +53,9 @@ class HangWatch:
 
     def _run(self) -> None:
         while not self._stopped.wait(min(self._patience / 8, 2.0)):
-            if (current := self._current) is None:
+            if not (calls := self._calls.copy()):
                 continue
-            name, thread, start = current
+            start, name, thread = min((*call, thread) for thread, call in calls.items())
             if (seconds := time.monotonic() - start) >= self._patience:
                 self._patience *= 2
                 logger.warning("%s has not returned after %.0f s. %s", name, seconds, _where(thread))

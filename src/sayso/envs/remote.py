@@ -56,7 +56,7 @@ class RemoteEnvs:
             if isinstance(answer, SaysoError):
                 raise answer
             merged |= answer
-        return {index: merged[index] for index in request}
+        return {index: merged[index] for index in request if index in merged}
 
     def _deaths(self) -> str:
         """Name the processes that have ended, and end the rest."""

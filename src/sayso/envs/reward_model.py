@@ -3,6 +3,7 @@
 import datetime
 import functools
 import os
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from sayso.envs.contract import Origin
 from sayso.errors import UsageError
 
 BATCH_SIZE = 32
+_ONE_AT_A_TIME = threading.Lock()  # under env.parallel, each thread would load the model and fill the device
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,12 @@ class Classifier:
         prompts: list[TextOrMessages],
         replies: list[str],
         completions: list[TextOrMessages] | None = None,
+    ) -> list[Any]:
+        with _ONE_AT_A_TIME:
+            return self._judge(prompts, replies, completions)
+
+    def _judge(
+        self, prompts: list[TextOrMessages], replies: list[str], completions: list[TextOrMessages] | None
     ) -> list[Any]:
         model, tokenizer = _load(self.classifier, self._saved_at)
         date = getattr(replies[0], "origin", Origin()).date or datetime.date.today().isoformat()

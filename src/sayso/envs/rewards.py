@@ -103,11 +103,17 @@ class Rewards:
             for function in self._functions:
                 function.match_arguments(columns)
 
-    def __call__(self, attempts: Sequence[Attempt]) -> list[tuple[float, dict[str, Any]]]:
-        """Each attempt's reward, and the info that goes with it. Async functions run at the same time."""
+    def start(self, attempts: Sequence[Attempt]) -> Callable[[], list[tuple[float, dict[str, Any]]]]:
+        """Call the functions. What it returns waits for the async ones, and gives the rewards and infos."""
         started = [function.start(attempts) for function in self._functions]
-        verdicts = [each.read(call, attempts) for each, call in zip(self._functions, started, strict=True)]
-        return [self._total(*each) for each in zip(attempts, zip(*verdicts, strict=True), strict=True)]
+
+        def wait() -> list[tuple[float, dict[str, Any]]]:
+            verdicts = [
+                each.read(call, attempts) for each, call in zip(self._functions, started, strict=True)
+            ]
+            return [self._total(*each) for each in zip(attempts, zip(*verdicts, strict=True), strict=True)]
+
+        return wait
 
     def _total(self, attempt: Attempt, verdicts: Sequence[Verdict | None]) -> tuple[float, dict[str, Any]]:
         given = [

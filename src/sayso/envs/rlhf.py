@@ -5,8 +5,9 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Any, Self
 
 from sayso.chat.messages import TextOrMessages, from_row, text_of
@@ -126,25 +127,42 @@ class Prompts(TextEnv):
     @staticmethod
     def step_many(envs: Sequence["Prompts"], actions: Sequence[str]) -> list[Transition]:
         """Answer the replies that call tools, and reward the others together."""
+        return Prompts.start_many(envs, actions)()
+
+    @staticmethod
+    def start_many(envs: Sequence["Prompts"], actions: Sequence[str]) -> Callable[[], list[Transition]]:
+        """Call the tools and the rewards. The function that it returns waits for the async ones."""
         calls = [env._start_calls(action) for env, action in zip(envs, actions, strict=True)]
         over = [env._attempt for env, started in zip(envs, calls, strict=True) if not started]
-        endings = (
-            ("", reward, True, False, info) for reward, info in (envs[0]._reward(over) if over else ())
-        )
-        return [
-            env._answer(started) if started else next(endings)
-            for env, started in zip(envs, calls, strict=True)
-        ]
+        rewards = envs[0]._reward.start(over) if over else list
+
+        def wait() -> list[Transition]:
+            endings = (("", reward, True, False, info) for reward, info in rewards())
+            return [
+                env._answer(started) if started else next(endings)
+                for env, started in zip(envs, calls, strict=True)
+            ]
+
+        return wait
+
+    def is_last(self, action: str) -> bool:
+        """Whether a reply ends the episode. The calls of the last turn are not made: none would read them."""
+        reply = _as_reply(action)
+        has_calls = self.toolbox.schemas and (reply.message.get("tool_calls") or reply.broken_calls)
+        return not has_calls or len(self._attempt.replies) + 1 >= self._max_turns
+
+    def use_threads(self) -> None:
+        """Let the tools that are not async run at the same time, in all siblings."""
+        self.toolbox.turn = nullcontext()
 
     def _start_calls(self, action: str) -> list[Future[Result]]:
-        """Note a reply, and start its calls. Those of the last turn are not made: none would read them."""
-        attempt, reply = self._attempt, action if isinstance(action, Reply) else Reply(action)
+        """Note a reply, and start its calls."""
+        attempt, reply, is_last = self._attempt, _as_reply(action), self.is_last(action)
         attempt.replies.append(reply)
         attempt.messages.append(reply.message)
-        if not self.toolbox.schemas:
-            return []
-        attempt.metrics["turns"] += 1
-        return self.toolbox.start(reply) if len(attempt.replies) < self._max_turns else []
+        if self.toolbox.schemas:
+            attempt.metrics["turns"] += 1
+        return [] if is_last else self.toolbox.start(reply)
 
     def _answer(self, calls: Sequence[Future[Result]]) -> Transition:
         results, counts = [call.result() for call in calls], self._attempt.metrics
@@ -154,6 +172,10 @@ class Prompts(TextEnv):
         messages = [result.message for result in results]
         self._attempt.messages += messages
         return copy.deepcopy(messages), 0.0, False, False, {}
+
+
+def _as_reply(action: str) -> Reply:
+    return action if isinstance(action, Reply) else Reply(action)
 
 
 def _read(source: Any, column: str, key: str) -> list[Row]:

@@ -18,7 +18,7 @@ from sayso.errors import UsageError, whole_number
 from sayso.importing import find_callable
 
 JOURNAL = "tool_calls.jsonl"  # in a run's folder
-MOST_AT_ONCE = 64  # async calls, for each toolbox
+MOST_AT_ONCE = 256  # async calls, for each toolbox
 FAILURES = ("tool_exceptions", "tool_timeouts", "unknown_tools", "broken_calls")
 
 

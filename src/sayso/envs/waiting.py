@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cache
-from inspect import iscoroutinefunction
+from inspect import isawaitable, iscoroutinefunction
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -35,6 +35,19 @@ def start(awaitable: Awaitable[T]) -> Future[T]:
 
     with _STARTING:
         return asyncio.run_coroutine_threadsafe(awaited(), _event_loop())
+
+
+def result_of(value: Any) -> Any:
+    """What a function returned, waited for if the function is async."""
+    return start(value).result() if isawaitable(value) else value
+
+
+def settle(future: Future[T], function: Callable[[], T]) -> None:
+    """Give a future the result of a call, or its error."""
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def done(result: T) -> Future[T]:
@@ -64,14 +77,7 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
     if threading.current_thread() is threading.main_thread() and hasattr(signal, "setitimer"):
         return _under_alarm(seconds, function)
     future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="sayso-call", daemon=True).start()
+    threading.Thread(target=settle, args=(future, function), name="sayso-call", daemon=True).start()
     if not wait([future], seconds).done:
         raise TimeIsUp
     return future.result()

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,9 @@ from sayso.functional import choice_kl, choice_logprobs, entropy
 from sayso.model.gradients import GradientStep
 from sayso.seeds import derive_seed
 from sayso.types import Decision, History, Step
+
+if TYPE_CHECKING:
+    from sayso.policies.server import Server
 
 MOST_ACTIONS = 64  # for a head that has an output for each place in the list of actions
 
@@ -64,6 +67,8 @@ class Policy(ABC):
     takes_calibration = True
     continues_text = False  # True if a reply directly follows its prompt's text, as it does outside a chat
     version: int | None = None  # of a copy that plays with a lag: how many updates its weights have had
+    rescores = False  # True if it has `rescore`
+    server: "Server | None" = None  # samples in its place
     date: str | None = None  # the day that chat templates print throughout the run
 
     @classmethod
@@ -99,6 +104,10 @@ class Policy(ABC):
                 f"the demonstrated action {action!r} is not among the candidates {history.view.actions}"
             )
         return Decision(action, choice=history.view.actions.index(action))
+
+    def rescore(self, steps: Sequence[Step]) -> list[Decision]:
+        """The decisions with their probabilities and values computed again, whatever was computed before."""
+        raise NotImplementedError
 
     def room(self) -> float:
         """How many tokens of observations and actions the policy can read besides its prompt's own."""

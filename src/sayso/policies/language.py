@@ -32,6 +32,7 @@ class LanguagePolicy(Policy):
     """A language model, with its prompt, its value head and its reference."""
 
     writes = True
+    rescores = True
     export_note = ""  # what an export's card must say about these weights
 
     def __init__(self, lm: LanguageModel, reference: LanguageModel | None, config: Config, group: Group):
@@ -93,13 +94,14 @@ class LanguagePolicy(Policy):
                 **self.renderer.parse(history, context, sample),
                 **vars(replace(context, context=sample.context, options=(tuple(sample.tokens),))),
                 logprobs=tuple(sample.logprobs.tolist()),
-                values=tuple(sample.heads["value"].tolist()) if self.has_critic else (),
+                values=tuple(sample.heads["value"].tolist()) if sample.heads else (),
+                sampler_logprobs=tuple(sample.logprobs.tolist()) if self.server else (),
                 finished=sample.finished,
             )
             for history, context, sample in zip(histories, contexts, samples, strict=True)
         ]
 
-    def score(self, contexts: Sequence[Context]) -> tuple[Sequence[Tensor], Tensor | None]:
+    def score(self, contexts: Sequence[Context | Decision]) -> tuple[Sequence[Tensor], Tensor | None]:
         """The scores of each context's candidates, and the contexts' values where there is a critic."""
         out = self.forward(self.lm, contexts)
         return out.scores, out.heads.get("value")
@@ -124,7 +126,8 @@ class LanguagePolicy(Policy):
             seed=seeds,
             stop=self.settings.stop,
             end_tokens=self.renderer.stop_tokens,
-            heads=["value"] if self.has_critic else [],
+            heads=["value"] if self.has_critic and not self.server else [],
+            sampler=self.server.sample if self.server else None,
             **options,
         )
         return [sample for (sample,) in samples]
@@ -141,6 +144,28 @@ class LanguagePolicy(Policy):
         return Decision(
             str(action), **vars(context), finished=finished, message=getattr(action, "message", None)
         )
+
+    @torch.no_grad()
+    def rescore(self, steps: Sequence[Step]) -> list[Decision]:
+        self.lm.forget()
+        decisions = [step.decision for step in steps]
+        if chosen := [row for row, each in enumerate(decisions) if each.choice is not None]:
+            scores, values = self.score([decisions[row] for row in chosen])
+            for place, row in enumerate(chosen):
+                found = tuple(self._logits_of(steps[row], scores[place]).float().log_softmax(-1).tolist())
+                taken, value = (
+                    found[decisions[row].choice or 0],
+                    () if values is None else (float(values[place]),),
+                )
+                decisions[row] = replace(decisions[row], distribution=found, logprobs=(taken,), values=value)
+        if written := [row for row, each in enumerate(decisions) if each.choice is None]:
+            heads = ["value"] if self.has_critic else []
+            out = self.forward(self.lm, [decisions[row] for row in written], token_heads=heads)
+            for place, row in enumerate(written):
+                logprobs = tuple(out.token_logprobs[place][0].tolist())
+                value = tuple(out.heads["value"][place][0][:-1].tolist()) if heads else ()
+                decisions[row] = replace(decisions[row], logprobs=logprobs, values=value)
+        return decisions
 
     def room(self) -> float:
         if self.lm.window is None or self.lm.token_rules.truncate:

@@ -20,14 +20,37 @@ class Environments:
         self.count = count
         self.group = group
         self.own = range(group.rank, count, group.size)
-        self.batch = EnvBatch(settings.id, env_arguments(settings), self.own, settings.parallel, timeout)
+        arguments = env_arguments(settings)
+        self.batch = EnvBatch(
+            settings.id, arguments, self.own, settings.parallel, timeout, settings.concurrency
+        )
+        self.is_concurrent = group.broadcast(self.batch.is_concurrent)
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, tuple[View, Any]]:
         """Each first view, with the environment's snapshot."""
         return self._on_owners(seeds, lambda own: self._with_snapshots(self.batch.reset(own)))
 
     def step(self, actions: Mapping[int, str]) -> dict[int, tuple[Outcome, Any]]:
-        return self._on_owners(actions, lambda own: self._with_snapshots(self.batch.step(own)))
+        """Each outcome, with the environment's snapshot."""
+        if not self.is_concurrent:
+            return self._on_owners(actions, lambda own: self._with_snapshots(self.batch.step(own)))
+        self.submit(actions)
+        results: dict[int, tuple[Outcome, Any]] = {}
+        while left := actions.keys() - results.keys():
+            results |= self.finished(left)
+        return results
+
+    def submit(self, actions: Mapping[int, str]) -> None:
+        """Begin steps without waiting for them, where `is_concurrent`."""
+        if own := {index: action for index, action in actions.items() if index in self.own}:
+            self.batch.submit(own)
+
+    def finished(self, indices: Iterable[int]) -> dict[int, tuple[Outcome, Any]]:
+        """Wait until some of the submitted steps have ended, and give their results."""
+        waited, results = dict.fromkeys(indices), dict[int, tuple[Outcome, Any]]()
+        while not results:
+            results = self._on_owners(waited, lambda own: self._with_snapshots(self.batch.finished(own)))
+        return results
 
     def expert(self, indices: Iterable[int]) -> dict[int, str]:
         return self._on_owners(dict.fromkeys(indices), lambda own: self.batch.expert(list(own)))
@@ -44,7 +67,7 @@ class Environments:
         self.batch.close()
 
     def _with_snapshots(self, results: dict[int, T]) -> dict[int, tuple[T, Any]]:
-        snapshots = self.batch.snapshot(list(results))
+        snapshots = self.batch.snapshot(list(results)) if results else {}
         return {index: (result, snapshots[index]) for index, result in results.items()}
 
     def _on_owners(
@@ -53,4 +76,5 @@ class Environments:
         """Run `call` on this worker's own environments, and gather the results of all workers."""
         own = {index: argument for index, argument in arguments.items() if index in self.own}
         shares = self.group.gather(call(own) if own else {})
-        return {index: shares[index % self.group.size][index] for index in arguments}
+        results = {index: result for share in shares for index, result in share.items()}
+        return {index: results[index] for index in arguments if index in results}

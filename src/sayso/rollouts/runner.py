@@ -107,6 +107,9 @@ class RolloutRunner:
         self.expert = expert or policy.is_expert
         self.greedy = greedy
         self.origin = origin
+        # Where steps wait, the policy serves the episodes that are ready while the others' steps go on.
+        self.overlaps = envs.is_concurrent and policy.rescores
+        self.under_way: dict[int, tuple[OpenEpisode, Decision]] = {}  # by environment
 
     def start(self, starts: dict[int, tuple[int, int]]) -> list[OpenEpisode]:
         """Begin an episode in each of these environments, from its seed and its stream."""
@@ -126,24 +129,47 @@ class RolloutRunner:
         pairs = list(zip(episodes, decisions, strict=True))
         results = self.envs.step({each.index: self._action(each, decision) for each, decision in pairs})
         for episode, decision in pairs:
-            pieces = self.policy.spelling(decision.tokens) if _is_written(decision) else ()
-            episode.add(decision, *results[episode.index], self.envs.settings.max_steps, pieces)
+            self._add(episode, decision, *results[episode.index])
+
+    def advance(self, ready: Sequence[OpenEpisode]) -> list[OpenEpisode]:
+        """Act in these episodes, and give all that have then made a step. The rest stay `under_way`."""
+        decisions = self.act(ready) if ready else []
+        if not self.overlaps:
+            self.step(ready, decisions)
+            return list(ready)
+        pairs = {each.index: (each, decision) for each, decision in zip(ready, decisions, strict=True)}
+        self.envs.submit({index: self._action(*pair) for index, pair in pairs.items()})
+        self.under_way |= pairs
+        results = self.envs.finished(self.under_way)
+        return [self._add(*self.under_way.pop(index), *result) for index, result in results.items()]
 
     def play(self, starts: Iterable[tuple[int, int]], max_steps: int | None = None) -> Iterator[OpenEpisode]:
         """Play an episode from each seed and stream, and yield it when it ends or has `max_steps` steps."""
-        waiting, playing = iter(starts), list[OpenEpisode]()
+        while self.under_way:  # from a play that its caller gave up
+            self.advance([])
+        waiting, ready = iter(starts), list[OpenEpisode]()
         while True:
-            free = sorted(set(range(self.envs.count)) - {episode.index for episode in playing})
-            playing += self.start(dict(zip(free, waiting, strict=False)))
-            if not playing:
+            free = sorted(
+                set(range(self.envs.count)) - {each.index for each in ready} - self.under_way.keys()
+            )
+            ready += self.start(dict(zip(free, waiting, strict=False)))
+            if not (ready or self.under_way):
                 return
-            self.step(playing, self.act(playing))
-            over = [each.stop != "open" or len(each.steps) == max_steps for each in playing]
-            yield from (each for each, is_over in zip(playing, over, strict=True) if is_over)
-            playing = [each for each, is_over in zip(playing, over, strict=True) if not is_over]
+            stepped, ready = self.advance(ready), []
+            for episode in stepped:
+                if episode.stop != "open" or len(episode.steps) == max_steps:
+                    yield episode
+                else:
+                    ready.append(episode)
 
-    def with_bootstrap_values(self, parts: Sequence[tuple[OpenEpisode, int]]) -> list[Episode]:
-        """Each episode from the given step on. With a critic, one that has not ended gets a final value."""
+    def finish(self, parts: Sequence[tuple[OpenEpisode, int]]) -> list[Episode]:
+        """Each episode's record from the given step on, with a critic's final value if it has not ended."""
+        if (self.overlaps or self.policy.server) and not self.expert:
+            # Timing chose the batches that were computed, or a server sampled. Learning needs exact numbers.
+            steps = [step for episode, start in parts for step in episode.steps[start:]]
+            decisions = iter(self.policy.rescore(steps))
+            for episode, start in parts:
+                episode.steps[start:] = [replace(s, decision=next(decisions)) for s in episode.steps[start:]]
         wanted = self.policy.has_critic and not self.expert
         cut = [episode.history for episode, _ in parts if wanted and episode.stop != "end"]
         values = iter(self.policy.values(cut) if cut else ())
@@ -171,6 +197,11 @@ class RolloutRunner:
             )
         fresh = {episode.index: episode for episode in self.start(lost)}
         return [fresh.get(episode.index, episode) for episode in episodes]
+
+    def _add(self, episode: OpenEpisode, decision: Decision, outcome: Outcome, snapshot: Any) -> OpenEpisode:
+        pieces = self.policy.spelling(decision.tokens) if _is_written(decision) else ()
+        episode.add(decision, outcome, snapshot, self.envs.settings.max_steps, pieces)
+        return episode
 
     def _action(self, episode: OpenEpisode, decision: Decision) -> str:
         if not _is_written(decision):

@@ -1,11 +1,10 @@
 """Where an update's episodes come from: fixed segments, whole episodes in groups, or a replay buffer."""
 
-import itertools
 import json
 import random
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sayso.config.schema import Config
@@ -73,20 +72,28 @@ class Segments(Source):
 
     def collect(self, update: int) -> Batch:
         starts = {index: len(episode.steps) for index, episode in self.open.items()}
-        parts: list[tuple[OpenEpisode, int]] = []
-        for number in itertools.count():
-            if is_within := number < self.config.algorithm.steps:
-                self._start_idle_environments()
-            # An episode that a resume could not replay is played to its end, so that no checkpoint holds it.
-            playing = [each for _, each in sorted(self.open.items()) if is_within or not each.replayable]
-            if not playing:
-                break
-            self.runner.step(playing, self.runner.act(playing))
-            parts += [(self.open.pop(e.index), starts.pop(e.index, 0)) for e in playing if e.stop != "open"]
-        ended = [episode.episode() for episode, _ in parts]
-        parts += [(episode, starts.get(index, 0)) for index, episode in sorted(self.open.items())]
-        played = self.runner.with_bootstrap_values(parts)
-        return Batch(played, played, ended)
+        taken = [0] * len(self.begun)  # each environment's steps in this update
+        over: dict[tuple[int, int], tuple[OpenEpisode, int]] = {}  # by when and where they ended
+        ready = self._going_on(range(len(taken)), taken)
+        while ready or self.runner.under_way:
+            stepped = self.runner.advance(ready)
+            for index in (episode.index for episode in stepped):
+                taken[index] += 1
+                if self.open[index].stop != "open":
+                    over[taken[index], index] = self.open.pop(index), starts.pop(index, 0)
+            ready = self._going_on([episode.index for episode in stepped], taken)
+        ended = [part for _, part in sorted(over.items())]
+        unfinished = [(episode, starts.get(index, 0)) for index, episode in sorted(self.open.items())]
+        played = self.runner.finish(ended + unfinished)
+        return Batch(played, played, [episode.episode() for episode, _ in ended])
+
+    def _going_on(self, indices: Sequence[int], taken: Sequence[int]) -> list[OpenEpisode]:
+        """The episodes of those environments that have a step left. An idle one starts a new episode."""
+        within = {index for index in indices if taken[index] < self.config.algorithm.steps}
+        self._start(sorted(within - self.open.keys()))
+        playing = [self.open[index] for index in sorted(indices) if index in self.open]
+        # An episode that a resume could not replay is played to its end, so that no checkpoint holds it.
+        return [each for each in playing if each.index in within or not each.replayable]
 
     def state(self) -> Json:
         episodes = [self.open[index].state() for index in sorted(self.open)]
@@ -96,12 +103,12 @@ class Segments(Source):
         self.begun = list(state["begun"])
         self.open = {episode.index: episode for episode in self.runner.replay(state["games"])}
 
-    def _start_idle_environments(self) -> None:
+    def _start(self, indices: Sequence[int]) -> None:
         count, seed = len(self.begun), self.config.seed
         # Demonstrations and the play that follows them see different levels.
         levels = derive_seed(seed, "expert") if self.runner.expert else seed
         starts = {}
-        for index in sorted(set(range(count)) - self.open.keys()):
+        for index in indices:
             starts[index] = (training_seed(levels, self.begun[index] * count + index), derive_seed(seed))
             self.begun[index] += 1
         if starts:
@@ -136,7 +143,7 @@ class Groups(Source):
         ]
         self.begun += self.count // size
         played = sorted(self.runner.play(starts), key=lambda episode: episode.index)
-        return self.runner.with_bootstrap_values([(episode, 0) for episode in played])
+        return self.runner.finish([(episode, 0) for episode in played])
 
     def state(self) -> Json:
         return {"begun": self.begun}

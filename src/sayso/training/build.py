@@ -12,6 +12,7 @@ from sayso.config.schema import Config
 from sayso.distributed.group import Group
 from sayso.errors import UsageError, blame
 from sayso.policies.base import Policy
+from sayso.policies.server import check_server
 from sayso.rollouts.checks import check_conversations
 from sayso.rollouts.datasets import RewardedDataset
 from sayso.rollouts.runner import RolloutRunner
@@ -32,6 +33,7 @@ class Stage:
 def check_algorithm(config: Config, algorithm: Algorithm) -> None:
     """Refuse settings and data that the algorithm cannot work with, before a model loads."""
     name, kind = config.algorithm.name, config.policy.kind
+    _check_rollouts(config, algorithm)
     if not find_policy(kind).learns:
         return
     if kind != "language" and algorithm.policy is not None:
@@ -53,6 +55,19 @@ def check_algorithm(config: Config, algorithm: Algorithm) -> None:
         check_conversations(config, rows)
     elif ":" not in name or isinstance(algorithm.source, str):
         raise UsageError(f"{name} does not read data.path. Use sft, ilql or algorithm.clone_updates.")
+
+
+def _check_rollouts(config: Config, algorithm: Algorithm) -> None:
+    name, kind, rollout = config.algorithm.name, config.policy.kind, config.rollout
+    reads_only = algorithm.imitates or algorithm.source is RewardedDataset or algorithm.score is not None
+    if reads_only and (rollout.lag or rollout.server):
+        raise UsageError(
+            f"{name} does not learn from its own play. Leave out rollout.lag and rollout.server."
+        )
+    if rollout.server:
+        if kind != "language" or algorithm.policy is not None:
+            raise UsageError(f"{name} with policy.kind={kind} acts in a way that rollout.server cannot")
+        check_server(config)
 
 
 def needs_reference(config: Config, algorithm: Algorithm) -> bool:

@@ -10,9 +10,10 @@ from typing import Any
 from sayso.algorithms.base import Algorithm
 from sayso.config.schema import Config
 from sayso.distributed.group import Group
-from sayso.envs.contract import VALIDATION_SEEDS, Origin
+from sayso.envs.contract import Origin
 from sayso.envs.tools import JOURNAL
 from sayso.policies.base import Policy
+from sayso.policies.server import open_server
 from sayso.rollouts.datasets import check_problems_fit
 from sayso.rollouts.environments import Environments
 from sayso.rollouts.runner import RolloutRunner
@@ -20,16 +21,14 @@ from sayso.rollouts.sources import restore_source, source_state
 from sayso.runs.checkpoints import MOMENTS, Checkpoint, Snapshot
 from sayso.runs.folder import EPISODES, METRICS, RunFolder
 from sayso.seeds import derive_seed, training_seed
-from sayso.training import evaluation
 from sayso.training.build import Stage, build_stages, environment_count
 from sayso.training.checkpointing import copied, fingerprint, keeps_copy, restore_weights, uninterrupted
 from sayso.training.metrics import LearningCurve, Metrics, batch_metrics, episode_lines, with_statistics
 from sayso.training.optimizer import ScheduledOptimizer
-from sayso.training.preferences import measure_pairs
+from sayso.training.validation import Validation
 from sayso.types import Batch
 
 TIMES = ("time_save", "time_rollout", "time_eval", "time_learn")
-FEWEST_MEASURED_UPDATES = 10  # a shorter run is a trial, which evaluations at its ends would slow too much
 
 
 @dataclass(frozen=True)
@@ -61,10 +60,11 @@ class Trainer:
             return RolloutRunner(self.actor, resources.enter_context(closing(envs)), origin=self._origin)
 
         self.config = config
-        self.algorithm = algorithm
         self.policy = policy
         self.group = group
         self.actor, actor_group = playing or (policy, group)
+        if config.rollout.server:
+            resources.enter_context(open_server(self.actor, config, actor_group))
         self.folder = RunFolder(str(config.output))
         self.runner = open_runner(environment_count(config, algorithm))
         check_problems_fit(policy, self.runner.envs.problems())
@@ -73,6 +73,8 @@ class Trainer:
         self.curve = LearningCurve(config, self.eval_runner)
         self.optimizer = ScheduledOptimizer(policy.parameters(), config.optimizer)
         self.stages = build_stages(config, algorithm, policy, self.runner, self.optimizer.adam)
+        logs = self.folder if group.is_main else None
+        self.validation = Validation(config, algorithm, self.stages[0].source, self.eval_runner, logs)
         self.identity = {
             "starting_model": fingerprint(policy, group),
             "prompts": self.runner.envs.fingerprint(),
@@ -80,8 +82,6 @@ class Trainer:
         self.update = 0  # completed so far
         self.playing = 0  # the update for which episodes are being played
         self.steps = 0
-        self.best: dict[str, Any] | None = None
-        self.evaluated: int | None = None  # the update of the latest evaluation
         self.keeps_copy = keeps_copy(policy, config.checkpoint)
         self.unsaved: Snapshot | None = None
         self.saved_at = time.monotonic()
@@ -90,9 +90,8 @@ class Trainer:
     def run(self, show: Callable[[Metrics], object]) -> None:
         """Train until the run has `updates` updates, or until `show` returns True for an update's metrics."""
         try:
-            if not self.update and self._measures_ends():
-                with self._timed("time_eval"):
-                    self._evaluate()
+            if not self.update:
+                self._validate(at_end=True)
             while self.update < self.config.updates:
                 batch, metrics = self._train_one_update()
                 with self._timed("time_save"), uninterrupted():
@@ -103,8 +102,7 @@ class Trainer:
                     if not saved:
                         with uninterrupted():
                             self._keep(save=True)
-                    if self._measures_ends() and self.evaluated != self.update:
-                        self._evaluate()
+                    self._validate(at_end=True)
                     break
         except BaseException:
             if self.unsaved is not None:
@@ -117,8 +115,7 @@ class Trainer:
         rate = self.optimizer.schedule(self.update)
         played, stats = self._play_and_learn()
         self.update, self.steps = self.update + 1, played.steps
-        with self._timed("time_eval"):
-            measured = played.curve | self._validate()
+        measured = played.curve | self._validate(at_end=self.update == self.config.updates)
         counts = {"update": self.update, "steps": self.steps} | batch_metrics(played.batch)
         times = {name: round(seconds, 3) for name, seconds in self.times.items()}
         self.times = dict.fromkeys(TIMES, 0.0)
@@ -143,6 +140,8 @@ class Trainer:
 
     def _hand_over(self) -> None:
         """Give the present weights to whatever plays with a copy of them."""
+        if self.actor.server:
+            self.actor.server.follow(self.update)
 
     def _origin(self) -> Origin:
         return Origin(self.playing, self.config.updates, str(self.folder.path.absolute() / JOURNAL))
@@ -154,46 +153,13 @@ class Trainer:
         """The number of the last update whose batch has been played, counted from 0."""
         return max(self.update - 1, 0)
 
-    def _validate(self) -> Metrics:
-        """Every `eval.every` updates, play the validation levels and note the best update."""
-        settings = self.config.eval
-        if not settings.every or self.update % settings.every:
-            if self.update == self.config.updates and self._measures_ends():
-                self._evaluate()
+    def _validate(self, *, at_end: bool) -> Metrics:
+        if not self.validation.is_due(self.update, at_end=at_end):
             return {}
-        found = self._evaluate()
-        # After a change of eval.episodes the levels are others, and the old best cannot be compared.
-        comparable = self.best if self.best and self.best["episodes"] == settings.episodes else None
-        ranked, other = ("accuracy", "margin") if self.algorithm.score else ("return", "success")
-        if comparable is None or found[ranked] >= comparable[ranked]:
-            figures = {ranked: found[ranked], other: found[other]}
-            self.best = {"update": self.update, **figures, "episodes": settings.episodes}
-        flag = {} if found.get("has_success", True) else {"has_success": False}
-        return {f"eval_{ranked}": found[ranked], f"eval_{other}": found[other], **flag}
-
-    def _measures_ends(self) -> bool:
-        """Whether to evaluate before the first update and after the last, to show what the run achieved."""
-        config = self.config
-        plays = self.policy.learns and (not config.data.path or config.algorithm.clone_updates > 0)
-        has_measure = plays or self.algorithm.score is not None
-        return config.eval.every > 0 or (
-            config.eval.curve and has_measure and config.updates >= FEWEST_MEASURED_UPDATES
-        )
-
-    def _evaluate(self) -> dict[str, Any]:
-        """Measure and log the validation split. Without `eval.every`, a long episode gives no result."""
         self._hand_over()
-        self.playing = self.evaluated = self.update
-        settings = self.config.eval
-        if self.algorithm.score:
-            found = measure_pairs(self.stages[0].source, self.algorithm, "validation", settings.episodes)
-        else:
-            starts = evaluation.held_out_starts(VALIDATION_SEEDS, settings.episodes, self.config.seed)
-            played = evaluation.play(self.eval_runner(), starts, None if settings.every else self.steps)
-            found = evaluation.summarise(played) if played else {}
-        if found and self.group.is_main:
-            self.folder.note_evaluation(self.update, self.steps, "validation", found)
-        return found
+        self.playing = self.update
+        with self._timed("time_eval"):
+            return self.validation.measure(self.update, self.steps)
 
     # Starting, resuming and saving
 
@@ -213,7 +179,7 @@ class Trainer:
     def resume(self, checkpoint: Checkpoint) -> None:
         """Go on from a checkpoint."""
         state = checkpoint.state
-        self.update, self.steps, self.best = state["update"], state["steps"], state["best"]
+        self.update, self.steps, self.validation.best = state["update"], state["steps"], state["best"]
         restore_weights(self.policy, checkpoint, self.group)
         self.optimizer.load_state_dict(checkpoint.tensors(MOMENTS))
         self.curve.restore(state.get("curve", {}))
@@ -244,12 +210,12 @@ class Trainer:
                 (self.folder.path / JOURNAL).unlink(missing_ok=True)
 
     def _checkpoint_due(self) -> bool:
-        settings = self.config.checkpoint
+        settings, best = self.config.checkpoint, self.validation.best
         return (
             self.update == self.config.updates
             or (settings.every > 0 and self.update % settings.every == 0)
             or (settings.minutes is not None and time.monotonic() - self.saved_at >= 60 * settings.minutes)
-            or (self.best is not None and self.best["update"] == self.update)
+            or (best is not None and best["update"] == self.update)
         )
 
     def _state(self) -> dict[str, Any]:
@@ -257,7 +223,7 @@ class Trainer:
         return {
             "update": self.update,
             "steps": self.steps,
-            "best": self.best,
+            "best": self.validation.best,
             **self.identity,
             "agent": self.policy.state(),
             "source": source_state(self._stage(self._last_played()).source),
