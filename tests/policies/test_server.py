@@ -141,7 +141,7 @@ def test_log_probabilities_from_before_the_temperature_are_refused(word_model, t
         train(tmp_path, word_model, server, {"policy.temperature": 0.5})
 
 
-def test_mistakes_are_refused_before_the_model_loads(tmp_path):
+def test_mistakes_are_refused_before_the_model_loads(word_model, tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unused.getsockname()[1]}"
@@ -153,7 +153,7 @@ def test_mistakes_are_refused_before_the_model_loads(tmp_path):
             ({"policy.kind": "random"}, "random .*rollout.server"),
         ]:
             with pytest.raises(sayso.SaysoError, match=message):
-                runs.train(tmp_path / "run", tmp_path, LORA, {"rollout.server": url}, settings)
+                runs.train(tmp_path / "run", word_model, LORA, {"rollout.server": url}, settings)
 
 
 def test_only_the_callers_url_is_contacted_and_none_of_it_is_stored(word_model, tmp_path, monkeypatch):

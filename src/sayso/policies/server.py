@@ -23,8 +23,8 @@ from sayso.policies.base import Policy
 from sayso.policies.language import LanguagePolicy
 from sayso.policies.vllm_client import VllmClient, connect
 
-PROBE = "If you go forward one step and open the red door, what is 17 + 25? The answer is 42, which is good."
-PROBE_TOKENS = 32
+PROBE = "If you go one step on and open the red door, what is behind it? I see a room with two keys."
+PROBE_TOKENS = 24
 LEAST_CHANGE = 1e-3  # of the probe's log-probabilities, on average, that a reload must show
 
 
@@ -51,7 +51,9 @@ class Server:
         # A folder with this prefix is removed by the next command, should this one be killed.
         self.folder = Path(str(config.output), f"{DRAFT_PREFIX}adapters").resolve()
         self.adapter: str | None = None  # the one that is loaded
-        self.probe = lm.encode(PROBE)[0][:PROBE_TOKENS]
+        # Distinct tokens, also where the tokenizer knows few of these words.
+        ids = [*lm.encode(PROBE)[0], *range(min(PROBE_TOKENS, len(lm.tokenizer)))]
+        self.probe = list(dict.fromkeys(ids))[:PROBE_TOKENS]
         self.agreed: tuple[Tensor, Tensor] | None = None  # both scores of the probe, when both had last moved
 
     def follow(self, version: int) -> None:
