@@ -34,6 +34,7 @@ SKIPPED = (
     r"\bpython benchmarks/",  # they are only of use at full size
     r"^sayso launch .*\bexamples/",  # compat/launch/test_script.py runs these scripts
     r"^tensorboard\b|\bwandb\b",  # a server, and an account
+    r"^CUDA_VISIBLE_DEVICES=",  # they need GPUs and vLLM; policies/test_server.py has a server of its own
 )
 # The most that a training gets, once its settings have been checked as they are written.
 LIMITS = {

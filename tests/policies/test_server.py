@@ -33,12 +33,14 @@ def train(folder, model, server, *settings):
 @pytest.mark.parametrize("lag", [0, 1])
 def test_a_run_learns_from_replies_that_the_server_samples(lag, word_model, tmp_path):
     task = {"env.kwargs.words": ["red"], "env.count": 16, "policy.max_new_tokens": 1, "updates": 14}
+    # The tiny model's frozen vocabulary head has logits too small for a sure reply at temperature 1.
+    task |= {"policy.temperature": 0.1, "optimizer.lr": 3e-3, "algorithm.entropy": 0}
     with serving(word_model) as server:
         lines = runs.metrics(train(tmp_path, word_model, server, task, {"rollout.lag": lag}))
     assert lines[0]["return"] < 0.3
     assert lines[-1]["return"] > 0.8
     assert max(line["server_gap_max"] for line in lines) < 1e-4
-    assert sum("return_token_ids" in body for _, body, _ in server.requests) == 16 * (14 + lag)
+    assert sum("return_token_ids" in body for _, body, _ in server.requests) == 16 * (14 + lag) + 1
     assert (server.loads, server.adapters) == (14, {})
     assert not list(tmp_path.glob(".sayso*"))
 
