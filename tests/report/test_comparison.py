@@ -64,7 +64,7 @@ def test_a_seed_that_is_behind_and_one_that_repeats_do_not_count(run, tmp_path, 
         [("2", [0.548]), ("1", [0.45]), ("3", [0.4])],
     )
     top = words(write_report(runs, tmp_path / "page.html"), "summary")
-    assert "optimizer.lr=2 seed 0. Not counted: begun, which has only 2 updates." in top
+    assert "optimizer.lr=2 seed 0 Not counted: begun, which has only 2 updates." in top
     assert "Not counted: again, which repeats seed 0" in top
 
 
@@ -108,6 +108,11 @@ def test_held_out_results_after_unequal_training_are_shown_but_do_not_rank(run, 
         [("2", [0.3]), ("1", [0.1])],
     )
     assert "optimizer.lr=1 seed 0 0.100 0.800" in words(write_report(runs, tmp_path / "page.html"), "summary")
+
+
+def test_experiments_that_are_level_share_a_rank(run):
+    found = compare(read_runs([run(str(lr), lr, [value]) for lr, value in enumerate([0.2, 0.5, 0.5])]))
+    assert [found.rank(each) for each in found.experiments] == [1, 1, 3]
 
 
 def test_the_lowest_loss_ranks_first(tmp_path):

@@ -148,7 +148,7 @@ def test_markup_and_escapes_stay_text(show, tmp_path):
     page = show(odd, write_run(tmp_path / "plain", prompt={"system": "plain"}))
     assert texts(page, "#columns dd, .message:not(.own) .role, #viewer .text") == [shown] * 5
     assert texts(page, ".message .call") == [f"calls {shown}({shown})", f"broken call {shown}"]
-    assert (texts(page, "#columns dt")[0], texts(page, ".earned span")[1]) == (shown, f"{shown} 1.000")
+    assert (texts(page, "#columns dt")[0], texts(page, ".earned span")[1]) == (shown, f"{shown} 1")
     assert "<img src=x" in page.get_attribute(".token", "title")
     page.click("#list button:last-child")
     assert texts(page, "#goal, .picture, .chosen span:first-child, .observation") == [shown] * 4

@@ -57,6 +57,15 @@ class Speller:
             self._pieces[token] = self.spell([token])
         return self._pieces[token]
 
+    def pieces(self, ids: Sequence[int]) -> tuple[str, ...]:
+        """The text of each token. A character that takes several tokens goes to the last of them."""
+        pieces, start = [self.piece(token) for token in ids], 0
+        for end, token in enumerate(ids, 1):
+            start = max(start, end - 8) if "\ufffd" in self.piece(token) else end
+            if start < end and not (text := self.spell(ids[start:end])).endswith("\ufffd"):
+                pieces[start:end], start = [""] * (end - start - 1) + [text], end
+        return tuple(pieces)
+
     def find_end(self, ids: Ids, text: str) -> tuple[Ids, int, int]:
         """The last ids that the end of `text` spells, as many as it does, with their start and end in it.
 

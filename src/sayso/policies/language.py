@@ -179,7 +179,7 @@ class LanguagePolicy(Policy):
         return tuple(self.lm.tokenizer.batch_decode([[token] for token in tokens]))
 
     def spelling(self, tokens: Sequence[int]) -> tuple[str, ...]:
-        return tuple(map(self.renderer.speller.piece, tokens))
+        return self.renderer.speller.pieces(tokens)
 
     @torch.no_grad()
     def values(self, histories: Sequence[History]) -> list[float]:

@@ -45,6 +45,11 @@ CAPTIONS = {
     "env/": "The mean of what the environment reports under this name.",
     "env/tool_calls": "The mean number of tool calls in an episode.",
     "env/tool_errors": "The mean number of calls in an episode that were broken, unknown or failed.",
+    "env/turns": "The mean number of replies in an episode.",
+    "env/broken_calls": "The mean number of calls in an episode that could not be read.",
+    "env/unknown_tools": "The mean number of calls in an episode that named no tool on offer.",
+    "env/tool_exceptions": "The mean number of calls in an episode whose tool raised an error.",
+    "env/tool_timeouts": "The mean number of calls in an episode that ran out of time.",
     "q_loss": "The Q heads' error against their targets.",
     "v_loss": "The value head's expectile error against the Q values.",
     "cql_loss": "The conservative term, which holds down tokens that the data lacks.",
@@ -137,9 +142,10 @@ def charts(experiments: Sequence[Experiment], ends: Mapping[Run, Sequence[int]])
     for name in SCORES:
         if len(ends) > 1:
             series = _series(experiments, {run: held_out(run, name, "validation") for run in ends})
-            found += _chart(
-                f"held-out {name}", f"{CAPTIONS[name]} From evaluation during training.", series, True
-            )
+            if any(len(each.points) > 2 for each in series):  # before and after are in the ranking
+                found += _chart(
+                    f"held-out {name}", f"{CAPTIONS[name]} From evaluation during training.", series, True
+                )
             found += _chart(name, f"{CAPTIONS[name]} From training itself.", in_training(name), True)
         else:
             (run,) = ends

@@ -72,6 +72,16 @@ class Comparison:
     def scores(self, experiment: Experiment, name: str) -> list[float]:
         return [result.scores[name] for result in experiment.own(self.results) if name in result.scores]
 
+    def merit(self, experiment: Experiment) -> list[float]:
+        """What ranks an experiment: its mean score, and then its other scores."""
+        sign = -1 if self.score == "loss" else 1
+        found = [self.scores(experiment, name) for name in (self.score, *SCORES)]
+        return [sign * fmean(scores) if scores else -math.inf for scores in found]
+
+    def rank(self, experiment: Experiment) -> int:
+        """Its place, from 1. Experiments that are level share one."""
+        return 1 + sum(self.merit(other) > self.merit(experiment) for other in self.experiments)
+
 
 def compare(runs: Sequence[Run]) -> Comparison:
     """Rank the experiments at the last step that each has reached. Runs that are behind do not count."""
@@ -95,12 +105,7 @@ def compare(runs: Sequence[Run]) -> Comparison:
     known = {name: sum(name in result.scores for result in results.values()) for name in SCORES}
     score = max(known, key=known.__getitem__) if any(known.values()) else "loss"
     comparison = Comparison([_without_laggards(each, ranked) for each in experiments], results, score)
-
-    def merit(experiment: Experiment) -> list[float]:
-        found = [comparison.scores(experiment, name) for name in (score, *SCORES)]
-        return [(-1 if score == "loss" else 1) * fmean(scores) if scores else -math.inf for scores in found]
-
-    return replace(comparison, experiments=sorted(comparison.experiments, key=merit, reverse=True))
+    return replace(comparison, experiments=sorted(comparison.experiments, key=comparison.merit, reverse=True))
 
 
 def _furthest(runs: Sequence[Run]) -> list[Run]:

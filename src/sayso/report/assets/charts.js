@@ -29,7 +29,7 @@ function lineOf(series, large) {
     stroke,
     width: { seed: 1, validation: 1, test: 1 }[kind] ?? (large ? 2 : 1.5),
     dash: kind === "validation" ? [3, 3] : undefined,
-    ...(kind === "test" && { paths: () => null }),
+    ...(isEvaluation(series) && (kind === "test" || points.length < 3) && { paths: () => null }),
     points: {
       show: dotted,
       size: { test: 9, seed: 4 }[kind] ?? 6,

@@ -67,8 +67,12 @@ function reply(step) {
 
 // A reply's text, with each token shaded by its probability.
 function written({ action, pieces, logprobs }) {
+  let begun = 0; // A character that takes several tokens comes with the last, and gets the product of all.
   const token = (piece, at) => {
-    const share = Math.exp(logprobs[at]);
+    begun += logprobs[at];
+    if (!piece && at < pieces.length - 1) return null;
+    const share = Math.exp(begun);
+    begun = 0;
     const look = { class: piece.includes("\n") ? "token break" : "token", style: `--share: ${share}` };
     return html(
       "span",
@@ -93,6 +97,7 @@ function tokenBars({ tokens, logprobs }) {
 }
 
 const namedNumbers = (step) => [step.rewards, step.metrics].flatMap((named) => Object.entries(named ?? {}));
+const plainly = (number) => (Number.isInteger(number) ? typeset(String(number)) : figure(number));
 
 // The line under a reply.
 function earned(episode, at) {
@@ -106,7 +111,7 @@ function earned(episode, at) {
     step.finished === false && html("span", { class: "bad" }, "cut at the length limit"),
     !step.logprobs?.length && html("span", {}, "a demonstration"),
     numbers.map(
-      ([name, value]) => isNumber(value) && html("span", {}, `${name} `, html("b", {}, figure(value))),
+      ([name, value]) => isNumber(value) && html("span", {}, `${name} `, html("b", {}, plainly(value))),
     ),
     step.prompt ? read : null,
   );
