@@ -34,7 +34,7 @@ def train(folder, model, server, *settings):
 def test_a_run_learns_from_replies_that_the_server_samples(lag, word_model, tmp_path):
     task = {"env.kwargs.words": ["red"], "env.count": 16, "policy.max_new_tokens": 1, "updates": 14}
     # The tiny model's frozen vocabulary head has logits too small for a sure reply at temperature 1.
-    task |= {"policy.temperature": 0.1, "optimizer.lr": 3e-3, "algorithm.entropy": 0}
+    task |= {"policy.temperature": 0.1, "optimizer.lr": 3e-3, "algorithm.entropy": 0, "eval.curve": False}
     with serving(word_model) as server:
         lines = runs.metrics(train(tmp_path, word_model, server, task, {"rollout.lag": lag}))
     assert lines[0]["return"] < 0.3
