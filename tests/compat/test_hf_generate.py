@@ -24,7 +24,9 @@ def test_greedy_text_is_that_of_each_context_alone(build, options):
     model = build(TOK)
     results = wrap(model, TOK).generate(CONTEXTS, False, **options)
     for context, (result,) in zip(CONTEXTS, results, strict=True):
-        tokens = plain(model, context, **options)[1][0]
+        out, (tokens,) = plain(model, context, **options, output_scores=True)
+        expected = torch.cat(out.scores).softmax(-1)[range(len(tokens)), tokens]
+        np.testing.assert_allclose(result["tokens_probability"], expected, 1e-3)
         assert result.keys() == {"text", "tokens", "tokens_probability", "text_probability"}
         assert result["tokens"].tolist() == tokens.tolist()
         assert result["text"] == TOK.decode(tokens, skip_special_tokens=True)
@@ -38,6 +40,7 @@ def test_greedy_text_is_that_of_each_context_alone(build, options):
 def test_samples_stop_at_the_end_token_and_have_the_sampled_distribution(build):
     model, ends = build(TOK), list(range(0, len(TOK), 3))
     options = {"do_sample": True, "temperature": 2.0, "top_k": 20, "eos_token_id": ends}
+    model.generate = None  # sayso's own sampler has these options
     results = wrap(model, TOK).generate(CONTEXTS, True, **options, max_new_tokens=6, num_return_sequences=4)
     assert len({len(sample["tokens"]) for samples in results for sample in samples}) > 1
     for context, samples in zip(CONTEXTS, results, strict=True):

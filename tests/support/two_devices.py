@@ -66,5 +66,6 @@ def simulate(monkeypatch):
     import accelerate
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr("sayso.model.memory.available", lambda device: 10**9)
     monkeypatch.setattr(accelerate.utils, "get_max_memory", lambda: {0: 10**9, 1: 10**9, "cpu": 10**9})
     return SimulatedGpus()

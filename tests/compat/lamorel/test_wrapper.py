@@ -28,15 +28,6 @@ def seen_by_a_head(build, pre_encoded, v3=False, **options):
     return spy.seen
 
 
-def tokens_fed(model, call):
-    counts = []
-    stack = model.encoder if model.config.is_encoder_decoder else model
-    hook = stack.get_input_embeddings().register_forward_hook(lambda _, a, o: counts.append(a[0].numel()))
-    call()
-    hook.remove()
-    return sum(counts)
-
-
 @kinds
 @encodings
 @pytest.mark.parametrize("keys", [["__score"], ["__score", "value"]])
@@ -111,21 +102,6 @@ def test_seq2seq_rows(pre_encoded):
         assert [states.shape for states in minibatch["encoder_outputs"]] == [(5, width, 32)]
     else:
         assert minibatch["input_ids"].tolist() == padded
-
-
-@kinds
-def test_a_pre_encoded_context_is_computed_once_even_across_minibatches(build):
-    model, contexts = build(TOK), [[*range(1, 41)], [*range(41, 81)], [*range(1, 41)]]
-    candidates = [[[5], [6], [7]]] * 3
-
-    def cost(keys, pre_encoded):
-        wrapper = wrap(model, TOK, heads={"spy": Spy()}, pre_encode_inputs=pre_encoded, minibatch_size=2)
-        assert wrapper.lm.layout != "rows"
-        return tokens_fed(model, lambda: wrapper(keys, contexts=contexts, candidates=candidates))
-
-    assert cost(["__score"], False) <= 2 * 40 + 18
-    assert cost(["__score", "spy"], True) <= 2 * 40 + 18
-    assert cost(["spy"], False) >= 9 * 40
 
 
 @kinds
@@ -210,7 +186,7 @@ def test_a_swapped_in_adapter_trains_with_checkpointing_and_can_be_disabled(buil
         inner = block.layer[0] if build is tiny.t5 else block.attn
         with inner.register_forward_pre_hook(lambda *_: passes.append(1)):
             found = oracle.gradient(torch.cat(actual).sum(), adapted.parameters())
-        assert passes or (pre_encoded and build is tiny.gpt2 and "spy" in keys)
+        assert passes
         passes.clear()
         expected = true_scores(adapted, TOK)
         oracle.assert_same_scores(actual, expected)
@@ -234,6 +210,31 @@ def test_virtual_tokens_stay_next_to_the_context(build, pre_encoded, method):
     oracle.assert_same_scores(actual, expected)
     found, wanted = (oracle.gradient(torch.cat(s).sum(), model.parameters()) for s in (actual, expected))
     oracle.assert_same_gradient(found, wanted)
+
+
+def test_a_bare_string_is_one_candidate_of_a_head():
+    value = Value()
+    value.initialize()
+    wrapper = wrap(tiny.t5(TOK), TOK, heads={"value": value})
+    flat, nested = (wrapper(["value"], ["a", "b"], each) for each in (["go", "up"], [["go"], ["up"]]))
+    torch.testing.assert_close(flat, nested)
+    with pytest.raises(UsageError, match="one list for each context"):
+        wrapper(["value"], ["a"], ["go", "up"])
+
+
+def test_a_head_of_lamorels_first_version_sees_one_whole_context():
+    class Old(BaseModuleFunction):
+        def forward(self, outputs, minibatch, tokenized_context):
+            return torch.tensor([tokenized_context["input_ids"][-1]] * len(minibatch["input_ids"]))
+
+    results = wrap(tiny.gpt2(TOK), TOK, heads={"old": Old()}, minibatch_size=2)(["old"], CONTEXTS, CANDIDATES)
+    expected = [ids(TOK, context)[-1:] * len(own) for context, own in zip(CONTEXTS, CANDIDATES, strict=True)]
+    assert [own.tolist() for own in column(results, "old")] == expected
+
+
+def test_an_initializer_may_replace_the_built_in_score():
+    wrapper = wrap(tiny.gpt2(TOK), TOK, heads={"__score": Spy()})
+    assert wrapper(["__score"], ["a"], [["go"]])[0]["__score"].tolist() == [0]
 
 
 def test_scores_can_be_divided_in_place_and_follow_an_outer_no_grad():

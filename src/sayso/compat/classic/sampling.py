@@ -14,8 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, GenerationMixin
 
 from sayso.compat.classic.checks import refuse_unknown
-from sayso.compat.hf_generate import configured, hf_generate
+from sayso.compat.hf_generate import Generated, configured, has_virtual_tokens, hf_generate
 from sayso.errors import UsageError
+from sayso.model.types import Generation
 
 Ids = list[int]
 
@@ -138,12 +139,48 @@ def write(lm: Any, jobs: Sequence[Job], guide: Guide | None = None) -> list[Ids]
     """The new tokens of each job, through its first end token."""
     if guide and guide.forbidden is not None:
         return _write_stepwise(lm, jobs, guide)
-    written: dict[int, Ids] = {}
+    return [generation.tokens for generation in _sample(lm, jobs, guide)]
+
+
+def _sample(lm: Any, jobs: Sequence[Job], guide: Guide | None = None) -> list[Generation]:
+    written: dict[int, Generation] = {}
     for sampling, members in _alike(jobs).items():
         prompts, seeds = [jobs[index].prompt for index in members], [jobs[index].seed for index in members]
         found = lm.generate(prompts, seed=seeds, adjust=guide and guide.adjust, **asdict(sampling))
-        written.update(zip(members, (sample.tokens for (sample,) in found), strict=True))
+        written.update(zip(members, (sample for (sample,) in found), strict=True))
     return [written[index] for index in range(len(jobs))]
+
+
+@torch.no_grad()
+def generate(
+    lm: Any, prompts: Sequence[Any], options: Mapping[str, Any], max_rows: int
+) -> list[list[Generated]]:
+    """`hf_generate`'s results, from sayso's own sampler where that has all the options."""
+    given = configured(lm.model.generation_config, options.get("generation_config")) | dict(options)
+    count, is_greedy = given.pop("num_return_sequences", None) or 1, not given.get("do_sample")
+    others = given.keys() - _TRANSLATED - _WITHOUT_EFFECT - {"generation_config"}
+    others -= set() if "decoder_start_token_id" in options else {"decoder_start_token_id"}
+    # A greedy token's probability is scored afterwards, which would miss what these do to it.
+    others |= given.keys() & {"repetition_penalty", "min_length", "min_new_tokens"} if is_greedy else set()
+    if any(
+        name not in _argument_names() or not _is_off(name, given[name]) for name in others
+    ) or has_virtual_tokens(lm.model):
+        return hf_generate(lm, prompts, options, max_rows)
+    settings = Settings(lm, {**options, "num_return_sequences": 1})
+    repeated = [list(prompt) for prompt in prompts for _ in range(count)]
+    seeds = torch.randint(2**62, (len(repeated),)).tolist()
+    samples = _sample(
+        lm, [Job(p, settings.sampling(p), seed) for p, seed in zip(repeated, seeds, strict=True)]
+    )
+    logprobs = [each.logprobs for each in samples]
+    if is_greedy:
+        logprobs = [
+            row for (row,) in lm.forward(repeated, [[each.tokens] for each in samples]).token_logprobs
+        ]
+    rows = [
+        Generated(torch.tensor(s.tokens), own.cpu(), None) for s, own in zip(samples, logprobs, strict=True)
+    ]
+    return [rows[start : start + count] for start in range(0, len(rows), count)]
 
 
 def _write_stepwise(lm: Any, jobs: Sequence[Job], guide: Guide) -> list[Ids]:

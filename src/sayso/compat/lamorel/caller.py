@@ -21,7 +21,7 @@ callers: list["Caller"] = []  # at most one; the launcher closes it if the scrip
 class Caller:
     """In an RL process, a client of the models. In an LLM process the constructor serves, and then exits.
 
-    In v0.3 the last three arguments are dicts by model name, and every call takes `llm_to_call`.
+    In v0.3 the updater, heads and initializer are dicts by model name, and every call takes `llm_to_call`.
     """
 
     def __init__(
@@ -30,7 +30,12 @@ class Caller:
         custom_updater: Any = None,
         custom_module_functions: Any = None,
         custom_model_initializer: Any = None,
+        custom_updater_class: type | None = None,  # Lamorel's first form, which GLAM's evaluation kept
     ) -> None:
+        if custom_updater_class is not None:
+            if custom_updater is not None:
+                raise UsageError("Pass either custom_updater or custom_updater_class.")
+            custom_updater = custom_updater_class()
         settings = read_settings(config)
         settings.apply_log_level()
         self._plugins = _by_model(settings, custom_updater, custom_module_functions, custom_model_initializer)
@@ -59,7 +64,7 @@ class Caller:
         """For each context, its candidates' summed log-probabilities; with more keys, a dict of results."""
         more = additional_module_function_keys or ()
         keys = more if isinstance(more, str) else [SCORE, *more]  # a bare string is refused below
-        results = self.custom_module_fns(keys, contexts, candidates, **kwargs)
+        results = Caller.custom_module_fns(self, keys, contexts, candidates, **kwargs)
         return results if more else [result[SCORE] for result in results]
 
     def custom_module_fns(
@@ -69,7 +74,7 @@ class Caller:
         name = self._model(kwargs)
         read_options(module_function_keys, self._plugins[name].heads, kwargs, self._v3)
         contexts = read_contexts(contexts)
-        candidates = read_candidates(candidates, len(contexts))
+        candidates = read_candidates(candidates, len(contexts), module_function_keys)
         portions = divide([len(own) for own in candidates], len(self._servers[name]))
         jobs = [
             {

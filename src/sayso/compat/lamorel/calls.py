@@ -58,10 +58,12 @@ def read_contexts(contexts: Any) -> list[Text]:
     return texts
 
 
-def read_candidates(candidates: Any, count: int) -> list[list[Text]]:
+def read_candidates(candidates: Any, count: int, keys: Sequence[str]) -> list[list[Text]]:
     """The candidates of each of `count` contexts. A context without any gets one empty candidate."""
     if candidates is None or not len(candidates):
         return [[""] for _ in range(count)]
+    if SCORE not in keys and len(candidates) == count:  # Lamorel's examples pass bare strings to read a value
+        candidates = [[own] if isinstance(own, str) else own for own in candidates]
     if any(isinstance(own, str) for own in candidates):
         raise UsageError(
             "candidates must hold one list for each context, such as [['left', 'right'], ['left', 'right']] "

@@ -64,7 +64,7 @@ class Server:
                 elif request.kind == "update":
                     updates[client] = request.arguments
                 else:
-                    work = self._heads if request.kind == "heads" else self.wrapper.generate
+                    work = self._heads if request.kind == "heads" else self._generate
                     send(self._attempt(partial(work, **request.arguments)), client, NO_TIMEOUT)
         return sorted(updates.items())
 
@@ -72,6 +72,9 @@ class Server:
         results = self.module.module(arguments.pop("module_function_keys"), **arguments)
         # A copy, since pickling a view would send all of the tensor behind it.
         return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), results)
+
+    def _generate(self, **arguments: Any) -> Any:
+        return getattr(self.module.module, "generate", self.wrapper.generate)(**arguments)
 
     def _update_together(self, updates: list[tuple[int, Update]]) -> None:
         """Run the clients' updates. All replicas take the same number of turns, however many they serve."""

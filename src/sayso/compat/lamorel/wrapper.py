@@ -1,5 +1,6 @@
 """A model with its heads, in the shape that initializers, updaters and checkpoints know."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
@@ -7,14 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from sayso.compat.hf_generate import Generated, hf_generate
+from sayso.compat.classic.sampling import generate
+from sayso.compat.hf_generate import Generated
 from sayso.compat.lamorel.calls import Options, Text, read_candidates, read_contexts, read_options
 from sayso.compat.lamorel.checkpoints import modernise_in_place
 from sayso.compat.lamorel.data_parallel import join_rows
-from sayso.compat.lamorel.padded_forward import Minibatch, Rows, choose_pass
+from sayso.compat.lamorel.lazy import LazyTensor
 from sayso.compat.lamorel.plugins import SCORE, BaseModuleFunction
+from sayso.compat.lamorel.rows import Minibatch, Rows
 from sayso.compat.lamorel.settings import ModelV2, ModelV3
+from sayso.compat.lamorel.shared_forward import Sharing, forward_passes, probe_sharing
 from sayso.errors import UsageError
 from sayso.model import LanguageModel, load
 from sayso.model.types import Encoded, Ids
@@ -38,6 +43,7 @@ class Wrapper(nn.Module):
         self.device = gpus[0] if gpus else "cpu"
         self.pad_token = _pad_token(tokenizer, settings)
         self._loaded: tuple[list[nn.Module], LanguageModel] | None = None
+        self._sharing: Sharing | None = None
         self.register_load_state_dict_pre_hook(modernise_in_place)
 
     @property
@@ -52,10 +58,9 @@ class Wrapper(nn.Module):
             model = self._LLM_model
             device = "cpu" if all(p.is_cpu for p in model.parameters()) else "auto"  # either way, it stays
             precision = "bfloat16" if self.is_half else "float32"
-            self._loaded = (
-                parts,
-                load(model, precision=precision, device=device, tokenizer=self._LLM_tokenizer),
-            )
+            lm = load(model, precision=precision, device=device, tokenizer=self._LLM_tokenizer)
+            has_heads = not all(map(self._is_built_in, self._module_functions))
+            self._loaded, self._sharing = (parts, lm), probe_sharing(lm) if has_heads else None
         return self._loaded[1]
 
     def forward(
@@ -69,7 +74,10 @@ class Wrapper(nn.Module):
         )
         contexts = read_contexts(contexts)
         return self._compute(
-            module_function_keys, contexts, read_candidates(candidates, len(contexts)), options
+            module_function_keys,
+            contexts,
+            read_candidates(candidates, len(contexts), module_function_keys),
+            options,
         )
 
     def _compute(
@@ -86,14 +94,18 @@ class Wrapper(nn.Module):
         with torch.set_grad_enabled(bool(options.require_grad) and torch.is_grad_enabled()):
             if torch.is_grad_enabled():
                 self._refuse_inference_adapter()
-            if set(keys) == {SCORE}:
+            if all(map(self._is_built_in, keys)):
                 scores = lm.forward([ids for ids, _ in batch], [own for _, own in batch]).scores
                 results = [{SCORE: own.to("cpu", copy=True)} for own in scores]  # scripts divide in place
             else:
                 results = self._run_heads(lm, keys, batch, options)
-            if SCORE in keys and not options.return_logprobs:
+            if any(map(self._is_built_in, keys)) and not options.return_logprobs:
                 results = [result | {SCORE: result[SCORE].exp()} for result in results]
         return results
+
+    def _is_built_in(self, key: str) -> bool:
+        """Whether this is the built-in score. An initializer may have put its own head under that key."""
+        return key == SCORE and type(self._module_functions[SCORE]) is BaseModuleFunction
 
     def generate(self, contexts: Any, return_logprobs: bool = False, **options: Any) -> list[list[dict]]:
         """As `Caller.generate`, in this process."""
@@ -103,7 +115,7 @@ class Wrapper(nn.Module):
         prompts = [
             lm.token_rules.encode(ids, room=1)[0] for ids in self._context_ids(read_contexts(contexts))
         ]
-        results = hf_generate(lm, prompts, options, self.settings.minibatch_size)
+        results = generate(lm, prompts, options, self.settings.minibatch_size)
         return [[self._as_dict(generated, return_logprobs) for generated in own] for own in results]
 
     def _as_dict(self, generated: Generated, return_logprobs: bool) -> dict[str, Any]:
@@ -155,31 +167,35 @@ class Wrapper(nn.Module):
             batch, options, self.pad_token, not lm.is_encoder_decoder, self.settings.pre_encode_inputs
         )
         size = int(options.minibatch_size or self.settings.minibatch_size)
-        run = choose_pass(lm, rows, size)
+        # In Lamorel's first version, a head saw one whole context at a time.
+        old = [
+            k
+            for k in keys
+            if "tokenized_context" in inspect.signature(self._module_functions[k].forward).parameters
+        ]
         pieces = defaultdict(list)
-        for minibatch in rows.minibatches(size):
-            outputs, head_inputs = run(minibatch)
-            results = {key: self._head(key, outputs, head_inputs, minibatch, options) for key in keys}
+        minibatches = rows.minibatches(size, by_context=bool(old))
+        for minibatch, outputs, head_inputs in forward_passes(lm, rows, minibatches, self._sharing, keys):
+            results = {}
+            for key in keys:
+                shown: dict[str, Any] = {"tokenized_context": rows.whole[minibatch.owners[0]].as_dict()}
+                if key not in old:
+                    shown = {"tokenized_contexts": [context.as_dict() for context in minibatch.contexts]}
+                results[key] = self._head(
+                    key, outputs, minibatch, {"minibatch": head_inputs, **shown, **options.for_heads}
+                )
             del outputs, head_inputs  # the logits are the largest tensor, and the next pass makes more
             for owner, piece in _by_context(results, minibatch.owners):
                 pieces[owner].append(piece)
         return [join_rows(pieces[owner]) for owner in range(len(batch))]
 
-    def _head(
-        self, key: str, outputs: Any, head_inputs: dict[str, Any], minibatch: Minibatch, options: Options
-    ) -> Any:
-        if key == SCORE:  # the rows are computed already, so the fast path would only repeat work
+    def _head(self, key: str, outputs: Any, minibatch: Minibatch, arguments: dict[str, Any]) -> Any:
+        if self._is_built_in(key):
             return minibatch.scores(outputs["logits"])
-        more = (
-            {"current_minibatch_ids": list(minibatch.numbers)} if isinstance(self.settings, ModelV3) else {}
-        )
-        result = self._module_functions[key](
-            outputs,
-            minibatch=head_inputs,
-            tokenized_contexts=minibatch.tokenized_contexts(),
-            **more,
-            **options.for_heads,
-        )
+        if isinstance(self.settings, ModelV3):
+            arguments["current_minibatch_ids"] = list(minibatch.numbers)
+        result = self._module_functions[key](outputs, **arguments)
+        result = tree_map_only(LazyTensor, LazyTensor.computed, result)
         for part in result.values() if isinstance(result, Mapping) else [result]:
             if not isinstance(part, Tensor) or part.shape[:1] != (len(minibatch.numbers),):
                 got = f"shape {list(part.shape)}" if isinstance(part, Tensor) else f"a {type(part).__name__}"
