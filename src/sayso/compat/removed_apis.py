@@ -1,11 +1,16 @@
-"""Names and arguments that older programs use, and that have since left transformers and peft."""
+"""Names and arguments that older programs use, and that have since left transformers, peft and the Hub."""
 
 import sys
+from collections.abc import Callable
 from functools import wraps
+from importlib.machinery import PathFinder
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from sayso.compat.hub_names import add_dataset_owners, add_model_owners
 
 
 def top_k_top_p_filtering(
@@ -49,13 +54,44 @@ def _restore_all_scores(pipeline: Any) -> None:
     pipeline._sanitize_parameters, pipeline.postprocess = sanitize_old, postprocess_old
 
 
+class _AfterImport:
+    """Patches a module when the script imports it, which may be after it has set that library's variables."""
+
+    def __init__(self, name: str, patch: Callable[[ModuleType], None]) -> None:
+        self.name, self.patch = name, patch
+        if name in sys.modules:
+            patch(sys.modules[name])
+        else:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(name, path) if name == self.name else None
+        if spec is not None:
+            run = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (run(module), self.patch(module))
+        return spec
+
+
+def _restore_peft_config(peft: Any) -> None:
+    """`peft.utils.config` held these until peft 0.5."""
+    old = sys.modules["peft.utils.config"] = peft.utils.config = ModuleType("peft.utils.config")
+    vars(old).update(
+        {name: getattr(peft, name) for name in ("PeftConfig", "PeftType", "PromptLearningConfig", "TaskType")}
+    )
+    vars(old).update(PeftConfigMixin=peft.config.PeftConfigMixin, CONFIG_NAME=peft.utils.CONFIG_NAME)
+
+
 def restore_removed_apis() -> None:
-    """Patch the removed names back into transformers and peft. Only launched scripts get this."""
+    """Patch the removed names back into their libraries. Only launched scripts get this."""
     import peft
     from transformers import TextClassificationPipeline
 
     _restore_all_scores(TextClassificationPipeline)
-    peft.prepare_model_for_int8_training = peft.prepare_model_for_kbit_training
+    _restore_peft_config(peft)
+    for home in (peft, peft.utils, peft.utils.other):
+        home.prepare_model_for_int8_training = peft.prepare_model_for_kbit_training
+    _AfterImport("huggingface_hub.utils._http", add_model_owners)
+    _AfterImport("datasets.load", add_dataset_owners)
     # Loading a submodule can replace the lazy module in sys.modules, so the names go on its class.
     lazy_module = type(sys.modules["transformers"])
     lazy_module.top_k_top_p_filtering = staticmethod(top_k_top_p_filtering)  # type: ignore[attr-defined]

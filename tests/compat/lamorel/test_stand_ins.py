@@ -9,8 +9,10 @@ import pytest
 
 from sayso import UsageError
 from sayso.compat import lamorel
+from sayso.compat.lamorel.stand_ins.babyai.bot import Bot
 from sayso.compat.lamorel.stand_ins.babyai.paral_env_simple import ParallelEnv
 from sayso.compat.lamorel.stand_ins.babyai.rl.utils import DictList
+from sayso.compat.lamorel.stand_ins.babyai.utils import synthesize
 from sayso.compat.lamorel.stand_ins.distutils.dir_util import copy_tree
 
 
@@ -43,6 +45,22 @@ def test_levels_step_as_minigrids_do_and_restart(gym):
     with pytest.raises(UsageError, match="install gym"):
         gym.make("CartPole-v1")
     assert gym.Env is gymnasium.Env
+
+
+def test_the_bot_solves_levels_that_a_parallel_env_holds(gym):
+    envs = ParallelEnv([gym.make("BabyAI-MixedTrainLocal-v0") for _ in range(5)])
+    assert (envs.num_envs, envs.action_space.n) == (5, 7)
+    for seed, level in enumerate(envs.envs):
+        level.seed(seed)
+        assert level.reset()[0]["mission"] == level.mission
+        bot, done = Bot(level), False
+        while not done:
+            _, reward, done, _ = level.step(bot.replan(None))
+        assert reward > 0
+
+
+def test_nothing_sums_up_to_nan():
+    assert np.isnan(list(synthesize([]).values())).tolist() == [True] * 4
 
 
 def test_a_dict_list_picks_rows_and_can_be_sent():

@@ -22,6 +22,12 @@ class Level:
     def unwrapped(self) -> Any:
         return self._env.unwrapped
 
+    def __getattr__(self, name: str) -> Any:
+        """As through old gym's wrappers, the level's own `mission`, `action_space` and the like show."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.unwrapped, name)
+
     def seed(self, seed: int | None = None) -> list[int | None]:
         self._seed = None if seed is None else int(seed)
         return [seed]

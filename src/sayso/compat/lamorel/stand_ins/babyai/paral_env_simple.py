@@ -11,6 +11,7 @@ class ParallelEnv:
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self.envs = list(envs)
+        self.num_envs, self.action_space = len(self.envs), self.envs[0].action_space
 
     def __len__(self) -> int:
         return len(self.envs)
