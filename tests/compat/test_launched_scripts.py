@@ -133,6 +133,12 @@ def test_a_sharded_trl_step_gives_the_originals_statistics(sharded):
             )
 
 
+def test_a_subclasss_loss_or_update_trains_two_processes_as_the_fast_path_does(sharded):
+    first, second = (torch.tensor(report["replicated"]) for report in reports(sharded[0]))
+    assert torch.equal(first, second)
+    assert_close(first, first[0].expand(3, -1), rtol=0, atol=1e-4)
+
+
 def test_sharded_trl_generates_unevenly_steps_its_own_optimiser_and_saves_from_one_process(sharded):
     folder = sharded[0]
     assert [report["lengths"] for report in reports(folder)] == [[1, 1], [5, 5]]

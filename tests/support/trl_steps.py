@@ -62,13 +62,31 @@ def batch(case, original):
     return [rows and [torch.tensor(row) for row in rows] for rows in (queries, responses, masks)]
 
 
-def statistics(trl, case):
+def own_update(trl):
+    """A subclass that steps the optimiser itself, through accelerate."""
+
+    class Trainer(trl.PPOTrainer):
+        def train_minibatch(self, old_logprobs, values, logprobs, logits, vpreds, *rest):
+            *losses, stats = self.loss(old_logprobs, values, logits, vpreds, logprobs, *rest)
+            self.accelerator.backward(sum(losses))
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            return stats
+
+    return Trainer
+
+
+def own_loss(trl):
+    return type("Trainer", (trl.PPOTrainer,), {"loss": lambda *args: trl.PPOTrainer.loss(*args)})
+
+
+def statistics(trl, case, kind=None):
     """What two steps in a row return, without shuffling."""
     tok = tiny.word_tokenizer("abcdefgh")
     tok.model_input_names = ["input_ids", "attention_mask"]
     settings = {"batch_size": 4, "mini_batch_size": 2, "ppo_epochs": 2, "learning_rate": 1e-3, **CASES[case]}
     reference = None if case in ("plain", "lora") else build(trl, case, tok, salt="reference")
-    trainer = trl.PPOTrainer(trl.PPOConfig(**settings), build(trl, case, tok), reference, tok)
+    trainer = (kind or trl.PPOTrainer)(trl.PPOConfig(**settings), build(trl, case, tok), reference, tok)
     queries, responses, masks = batch(case, original=trl.__name__ == "trl")
     with patch("numpy.random.permutation", np.arange):
         return [trainer.step(queries, responses, list(torch.tensor(row)), masks) for row in SCORES]

@@ -45,8 +45,8 @@ def test_the_example_trains_and_saves(name, gpt2_folder, tmp_path, monkeypatch):
 def test_a_submodule_is_ours_once_and_a_missing_one_is_named(name):
     submodule = {"trl": "core", "trlx": "models.modeling_ilql"}[name]
     assert sys.modules[f"{name}.{submodule}"] is sys.modules[f"sayso.compat.{name}.{submodule}"]
-    with pytest.raises(ModuleNotFoundError, match=f"{name}.extras"):
-        __import__(f"{name}.extras")
+    with pytest.raises(ModuleNotFoundError, match=f"{name}.colour"):
+        __import__(f"{name}.colour")
 
 
 def test_cuda_is_not_started_before_the_script_chooses_its_gpus(monkeypatch):

@@ -51,6 +51,16 @@ report["steps"] = {
 }
 
 tok = tiny.word_tokenizer("abcdefgh")
+os.environ["SAYSO_LAUNCH"], report["replicated"] = "{}", []
+for kind in (trl.PPOTrainer, trl_steps.own_loss(trl), trl_steps.own_update(trl)):
+    model = trl_steps.build(trl, "plain", tok)
+    settings = trl.PPOConfig(batch_size=2, mini_batch_size=1, gradient_accumulation_steps=2, ppo_epochs=2)
+    ppo = kind(settings, model, None, tok, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
+    queries, responses, _ = trl_steps.batch("plain", original=False)
+    ppo.step(queries[rank::2], responses[rank::2], [torch.tensor(1.0), torch.tensor(-2.0 * rank)])
+    report["replicated"].append(model.v_head.summary.weight[0].tolist())
+
+os.environ["SAYSO_LAUNCH"] = '{"shard": true}'
 model = trl.AutoModelForCausalLMWithValueHead.from_pretrained("model")
 reference = trl.create_reference_model(model, num_shared_layers=1)
 optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=0.1)

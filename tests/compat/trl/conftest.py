@@ -14,15 +14,15 @@ def tok():
 
 @pytest.fixture
 def build(tok):
-    def trainer(body=None, *, peft_config=None, ref_model=None, given=(), **settings):
+    def trainer(body=None, *, peft_config=None, ref_model=None, given=(), kind=trl.PPOTrainer, **settings):
         body = body or tiny.gpt2(tok, initializer_range=0.2)
-        kind = "Seq2SeqLM" if body.config.is_encoder_decoder else "CausalLM"
-        model = getattr(trl, f"AutoModelFor{kind}WithValueHead").from_pretrained(
+        family = "Seq2SeqLM" if body.config.is_encoder_decoder else "CausalLM"
+        model = getattr(trl, f"AutoModelFor{family}WithValueHead").from_pretrained(
             body, peft_config=peft_config
         )
         config = trl.PPOConfig(**{"batch_size": 2, "mini_batch_size": 2, "ppo_epochs": 1, **settings})
         extra = given(model) if callable(given) else dict(given)
-        return trl.PPOTrainer(config, model, ref_model, tok, **extra)
+        return kind(config, model, ref_model, tok, **extra)
 
     return trainer
 

@@ -9,7 +9,7 @@ import transformers
 from torch.testing import assert_close
 
 from sayso.compat.trl import AutoModelForCausalLMWithValueHead as Model
-from sayso.compat.trl import create_reference_model
+from sayso.compat.trl import BestOfNSampler, core, create_reference_model
 from sayso.compat.trl.core import logprobs_from_logits, masked_mean, masked_var, masked_whiten
 from sayso.errors import UsageError
 
@@ -166,3 +166,45 @@ def test_an_adapter_that_was_frozen_later_is_refused_as_the_policy(tok, build):
     body = peft.prepare_model_for_kbit_training(peft.get_peft_model(tiny.gpt2(tok), lora()))
     with pytest.raises(UsageError, match=r"frozen.*is_trainable=True"):
         build(body)
+
+
+def test_the_state_dict_has_plain_names_and_either_form_loads(tok):
+    first, second = (Model.from_pretrained(tiny.gpt2(tok, seed)) for seed in (0, 1))
+    state = first.state_dict()
+    assert list(state) == [
+        *first.pretrained_model.state_dict(),
+        "v_head.summary.weight",
+        "v_head.summary.bias",
+    ]
+    second.load_state_dict(state)
+    assert_close(second.state_dict(), state)
+    second.load_state_dict(
+        {(k if "v_head" in k else f"pretrained_model.{k}"): 2 * x for k, x in state.items()}
+    )
+    assert_close(second.state_dict(), {name: 2 * weight for name, weight in state.items()})
+
+
+def test_the_models_config_sets_the_heads_dropout(tok):
+    assert Model.from_pretrained(tiny.gpt2(tok, summary_dropout_prob=0.3)).v_head.dropout.p == 0.3
+
+
+def test_best_of_n_keeps_the_highest_scores(tok):
+    judged = []
+
+    def judge(texts):
+        judged.append(texts)
+        return [0.0, 2.0, -1.0, 5.0]
+
+    sampler = BestOfNSampler(Model.from_pretrained(tiny.gpt2(tok)), tok, judge, lambda: 6, n_candidates=2)
+    assert sampler.generate([[1, 2], IDS[0]], do_sample=True) == [[each[3], each[1]] for each in judged]
+    assert sampler.generate([1, 2])[0][0].startswith("b c")
+
+
+def test_the_helpers_for_subclasses():
+    values = torch.tensor([1.0, 2.0, 6.0])
+    assert_close(core.whiten(values, False), (values - 3) / 7**0.5 + 3)
+    assert_close(core.entropy_from_logits(torch.zeros(1, 4)), torch.tensor([4.0]).log())
+    assert core.clip_by_value(values, values * 0 + 2, values * 0 + 3).tolist() == [2, 2, 3]
+    stacked = core.stack_dicts([core.flatten_dict({"a": {"b": each}}) for each in (values, values[0])])
+    assert core.stats_to_np(stacked)["a/b"].tolist() == [[1, 2, 6], [1, -1, -1]]
+    assert core.convert_to_scalar({"one": values[:1], "text": "x"}) == {"one": 1.0, "text": "x"}

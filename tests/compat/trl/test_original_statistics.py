@@ -26,9 +26,12 @@ def cells(case):
 
 
 @pytest.mark.parametrize("case", trl_steps.CASES)
-def test_two_steps_give_the_originals_statistics(case):
+@pytest.mark.parametrize("subclass", [None, trl_steps.own_loss, trl_steps.own_update])
+def test_two_steps_give_the_originals_statistics(case, subclass):
     real, trained = cells(case)
-    for found, expected in zip(trl_steps.statistics(trl, case), RECORDED[case], strict=True):
+    for found, expected in zip(
+        trl_steps.statistics(trl, case, subclass and subclass(trl)), RECORDED[case], strict=True
+    ):
         assert found.keys() == expected.keys()
         for key, value in expected.items():
             assert isinstance(found[key], np.ndarray if isinstance(value, list) else float), key

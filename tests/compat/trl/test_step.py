@@ -109,7 +109,7 @@ def test_padding_enters_neither_positions_nor_whitened_rewards(build, batch, tok
     rewards = (rewards - rewards.mean()) / rewards.std(ddof=1) + rewards.mean()
     returns = [*rewards[1::-1].cumsum(), *rewards[:1:-1].cumsum()]
     assert stats["ppo/returns/mean"] == pytest.approx(np.mean(returns), abs=1e-4)
-    assert stats["objective/logprobs"][1, :3] == pytest.approx(plain[range(3), [5, 6, 7]].tolist(), abs=1e-5)
+    assert stats["objective/logprobs"][1, 1:] == pytest.approx(plain[range(3), [5, 6, 7]].tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize(

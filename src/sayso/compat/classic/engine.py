@@ -19,6 +19,7 @@ from sayso.compat.classic.headed import HeadedModel
 from sayso.compat.classic.sampling import Guide, Ids, Job, Settings, write, write_with_transformers
 from sayso.compat.classic.tracking import require_tracker
 from sayso.compat.launch.files import LaunchSettings, launch_settings
+from sayso.compat.names import refuse_overrides
 from sayso.distributed.group import Group, join
 from sayso.distributed.parallel import parallelize
 from sayso.distributed.tensors import full_tensor
@@ -26,6 +27,7 @@ from sayso.errors import UsageError
 from sayso.model import GradientStep, LanguageModel, load
 from sayso.model.adapters import require_trainable_adapter
 from sayso.model.devices import choose_precision
+from sayso.model.gradients import add_gradients, parameters_of
 from sayso.model.parallel import local_calls
 
 log = logging.getLogger("sayso")
@@ -83,6 +85,7 @@ class Engine:
         """`reference` and `critic` are transformers models. The heads read the critic, if there is one."""
         model.require_whole("A new trainer")
         require_trainable_adapter(model.body)
+        refuse_overrides(model)
         self.model, self.tokenizer, self.accelerator = model.eval(), tokenizer, accelerator
         self.group, self.launch = script_group(), _settings_for(launch_settings(), model)
         model.move_generation_settings()
@@ -206,7 +209,7 @@ class Accumulation:
     ) -> None:
         self.optimizer, self.size, self.share = optimizer, size, 1 / size
         self.pending = 0
-        self._step = GradientStep(optimizer, clip, engine.lm.parallel, engine.model)
+        self._engine, self._clip = engine, clip
 
     def groups(self, parts: Sequence[T]) -> Iterator[Sequence[T]]:
         """Runs of parts that belong to one step, and so can share a pass. Call `count` after each."""
@@ -224,7 +227,13 @@ class Accumulation:
 
     def flush(self) -> None:
         """Step on the mean of the pending parts. Without a gradient, not even momentum moves a weight."""
-        self._step.apply(self.pending / self.size)
+        engine, trained = self._engine, parameters_of(self.optimizer)
+        step = GradientStep(self.optimizer, self._clip, engine.lm.parallel, engine.model)
+        engine.accelerator.sync_gradients = True
+        held = [parameter.grad for parameter in trained]
+        step.apply(self.pending / self.size)
+        add_gradients(trained, held)  # a script's optimiser clears them in its own way
+        self.optimizer.zero_grad()
         self.pending = 0
-        if self._step.stats["skipped"]:
+        if step.stats["skipped"]:
             log.warning("A gradient was not finite, so its update was skipped.")

@@ -25,6 +25,12 @@ class HeadedModel(nn.Module):
         # While the weights are sharded, the main process keeps a whole copy here, so that it can save alone.
         self.whole_copy: list[Any] = []
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return object.__getattribute__(self, name)  # which keeps the message of what sayso lacks
+
     @property
     def body(self) -> Any:
         return self._modules[self.BODY]

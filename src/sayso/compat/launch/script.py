@@ -5,7 +5,6 @@ With `--as`, each process runs this module first, so that `import trl` or `impor
 
 import importlib
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -108,10 +107,9 @@ def run_as_library(name: str, arguments: list[str]) -> None:
 
 def stand_in(name: str) -> None:
     """Register `sayso.compat.NAME` and all its submodules under the original library's name."""
-    package = importlib.import_module(f"sayso.compat.{name}")
-    sys.modules[name] = package
-    for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        sys.modules[found.name.removeprefix("sayso.compat.")] = importlib.import_module(found.name)
+    importlib.import_module(package := f"sayso.compat.{name}")
+    for path in [path for path in sys.modules if f"{path}.".startswith(f"{package}.")]:
+        sys.modules[path.removeprefix("sayso.compat.")] = sys.modules[path]
 
 
 def _keep_process_group() -> AbstractContextManager[None]:

@@ -1,6 +1,9 @@
 """Classic TRL's PPO interface, 0.7 to 0.11.4. docs/trl.md describes it."""
 
+from sayso.compat import names as _names
+from sayso.compat.trl import core, helpers, import_utils, models, ppo_config, ppo_trainer
 from sayso.compat.trl.core import set_seed
+from sayso.compat.trl.helpers import BestOfNSampler
 from sayso.compat.trl.import_utils import is_npu_available, is_peft_available, is_xpu_available
 from sayso.compat.trl.models import (
     AutoModelForCausalLMWithValueHead,
@@ -15,6 +18,7 @@ __version__ = "0.11.4"  # of the interface, for scripts that check
 __all__ = [
     "AutoModelForCausalLMWithValueHead",
     "AutoModelForSeq2SeqLMWithValueHead",
+    "BestOfNSampler",
     "PPOConfig",
     "PPOTrainer",
     "PreTrainedModelWrapper",
@@ -24,3 +28,5 @@ __all__ = [
     "is_xpu_available",
     "set_seed",
 ]
+
+_names.publish(__name__, [core, helpers, import_utils, models, ppo_config, ppo_trainer])

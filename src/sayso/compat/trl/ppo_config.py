@@ -13,6 +13,8 @@ from sayso.compat.classic.checks import field_names, require_counts
 from sayso.errors import UsageError, one_of
 from sayso.files import flatten
 
+__all__ = ["PPOConfig"]
+
 
 class _Unset(int):
     """Marks a default, so that it is recognised even after an argument parser has passed it on."""

@@ -2,35 +2,66 @@
 
 import copy
 import inspect
-import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import ProjectConfiguration
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from sayso.compat.classic import tracking
 from sayso.compat.classic.checks import refuse_unknown
 from sayso.compat.classic.engine import Accumulation, Engine, make_accelerator
-from sayso.compat.classic.ppo import KLWeight
 from sayso.compat.classic.sampling import Ids, Settings, padded, through_first
-from sayso.compat.trl.core import set_seed
+from sayso.compat.names import is_overridden, refuse_overrides
+from sayso.compat.trl.batch import token_rows
+from sayso.compat.trl.core import PPODecorators, set_seed
+from sayso.compat.trl.helpers import AdaptiveKLController, FixedKLController, RunningMoments
 from sayso.compat.trl.models import PreTrainedModelWrapper, freeze_before, upload
 from sayso.compat.trl.ppo_config import PPOConfig
-from sayso.compat.trl.step import Stepper, check_batch, token_rows
+from sayso.compat.trl.step import PPOStep
+from sayso.distributed.group import Group
+from sayso.distributed.tensors import sum_gradients
 from sayso.errors import UsageError
 from sayso.functional.statistics import Moments
 from sayso.model.gradients import make_optimizer
+from sayso.model.parallel import divide_gradients
 
-log = logging.getLogger("sayso")
+__all__ = ["PPOTrainer"]
 
 
-class PPOTrainer:
+class _Optimizer(AcceleratedOptimizer):
+    """As in TRL, it does not step while `accelerator.accumulate` is waiting for more minibatches."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("optimizer"), name)
+
+
+class _Unfilled:
+    """The data loader of a dataset that is too small. A loop over it would train nothing, in silence."""
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+    def __len__(self) -> int:
+        return 0
+
+    def __iter__(self) -> Iterator[Any]:
+        raise UsageError(self.message)
+
+
+class PPOTrainer(PPOStep):
+    is_using_text_environment = False
+
     def __init__(
         self,
         config: PPOConfig,
@@ -45,9 +76,10 @@ class PPOTrainer:
         training_data_collator: Callable[..., Any] | None = None,
     ) -> None:
         _check_arguments(config, model, ref_model, tokenizer)
-        _report_unused(model, ref_model, num_shared_layers, training_data_collator)
+        refuse_overrides(self)
+        _report_unused(model, ref_model, num_shared_layers, dataset)
         set_seed(config.seed)
-        self.config, self.model, self.tokenizer, self.lr_scheduler = config, model, tokenizer, lr_scheduler
+        self.config, self.model, self.tokenizer = config, model, tokenizer
         self.is_peft_model, self.is_encoder_decoder = model.is_peft_model, model.is_encoder_decoder
         self.accelerator = _accelerator(config)
         self.dataset = dataset
@@ -71,18 +103,42 @@ class PPOTrainer:
                 self.ref_model = self.ref_model or _wrapped_like(model, engine.reference.model)
                 self.ref_model.pretrained_model = engine.reference.model
         self.current_device = engine.lm.device
-        self.optimizer = engine.adopt(
-            optimizer or make_optimizer(model.parameters(), lr=config.learning_rate)
-        )
-        self.kl_ctl = KLWeight(config.init_kl_coef)
+        optimizer = engine.adopt(optimizer or make_optimizer(model.parameters(), lr=config.learning_rate))
         parts = engine.launch.accumulation or config.gradient_accumulation_steps
         if engine.group.is_main:
             engine.launch.check_batch(config.mini_batch_size, parts, engine.group.size)
-        accumulation = Accumulation(engine, self.optimizer, parts, engine.launch.clip or config.max_grad_norm)
-        self._stepper = Stepper(config, engine, accumulation, self.kl_ctl)
-        self.current_step = 0
-        self._best_score = -np.inf
+        clip = engine.launch.clip or config.max_grad_norm
+        self._accumulation = Accumulation(engine, _Optimizer(optimizer, device_placement=False), parts, clip)
+        self._share_accumulation()
+        self.lr_scheduler = lr_scheduler and AcceleratedScheduler(lr_scheduler, [], step_with_optimizer=False)
+        self.model_params = [weight for weight in model.parameters() if weight.requires_grad]
+        self.optional_peft_ctx = model.body.disable_adapter if self.is_peft_model else nullcontext
+        self.kl_ctl = FixedKLController(config.init_kl_coef)
+        if config.adap_kl_ctrl:
+            self.kl_ctl = AdaptiveKLController(config.init_kl_coef, config.target, config.horizon)
+        self.running = RunningMoments(self.accelerator)
+        self.data_collator = self._collate
+        self._loaded = self._parts()
+        self.data_collator = training_data_collator or self.data_collator
+        self.current_step, self.highest_reward = 0, -np.inf
+        self.is_distributed = engine.group.size > 1
+        if self.is_distributed and not engine.sharded:
+            _average_gradients(model, engine.group)
+        PPODecorators.optimize_device_cache = config.optimize_device_cache
         self._describe_run(engine.group.size)
+
+    @property
+    def optimizer(self) -> Any:
+        return self._accumulation.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        if self._engine.sharded:
+            self._engine.lm.parallel.prepare_optimizer(optimizer)
+        is_wrapped = isinstance(optimizer, AcceleratedOptimizer)
+        self._accumulation.optimizer = (
+            optimizer if is_wrapped else _Optimizer(optimizer, device_placement=False)
+        )
 
     def _describe_run(self, processes: int) -> None:
         config = self.config
@@ -97,18 +153,22 @@ class PPOTrainer:
 
     def prepare_dataloader(self, dataset: Any, data_collator: Callable[..., Any] | None = None) -> Any:
         """Shuffled whole batches, divided among the processes."""
-        if self.config.remove_unused_columns and hasattr(dataset, "remove_columns"):
-            used = {*inspect.signature(self.model.forward).parameters, "label", "query", "response"}
-            dataset = dataset.remove_columns([name for name in dataset.column_names if name not in used])
+        if hasattr(dataset, "remove_columns"):
+            dataset = self._remove_unused_columns(dataset)
         size, processes = self.config.batch_size, self.accelerator.num_processes
         if len(dataset) < size * processes:
-            raise UsageError(
+            return _Unfilled(
                 f"The dataset's {len(dataset)} rows do not fill one batch of {size} in each of {processes} "
                 "processes. Lower batch_size."
             )
         return self.accelerator.prepare(
             DataLoader(dataset, size, shuffle=True, collate_fn=data_collator, drop_last=True)
         )
+
+    def _remove_unused_columns(self, dataset: Any) -> Any:
+        used = {*inspect.signature(self.model.forward).parameters, "label", "query", "response"}
+        unused = [name for name in dataset.column_names if name not in used]
+        return dataset.remove_columns(unused) if self.config.remove_unused_columns else dataset
 
     def generate(
         self,
@@ -126,6 +186,7 @@ class PPOTrainer:
 
         Queries are never padded, so `pad_to_multiple_of` is met by any result.
         """
+        refuse_overrides(self)
         alone = isinstance(query_tensor, Tensor)
         if isinstance(query_tensor, Tensor):
             if query_tensor.ndim != 1:
@@ -138,12 +199,9 @@ class PPOTrainer:
         chunks = [slice(start, start + batch_size) for start in range(0, len(queries), batch_size)]
 
         def respond(reference: bool) -> Any:
-            settings = Settings(self._engine.lm, generation_kwargs)
-            if alone and len(queries) > 1 and "num_beams" in settings.needs_transformers:
-                raise UsageError("num_return_sequences is not supported with num_beams. Use model.generate.")
             lengths = [length_sampler() if length_sampler else None for _ in chunks]
             most = [lengths[index // batch_size] for index in range(len(queries))]
-            written = self._engine.generate(queries, settings, most=most, reference=reference)
+            written = self._write(queries, most, reference, generation_kwargs, alone)
             if remove_padding and not alone:
                 written = [through_first(tokens, self.tokenizer.eos_token_id) for tokens in written]
             else:
@@ -154,39 +212,46 @@ class PPOTrainer:
 
         return (respond(False), respond(True)) if generate_ref_response else respond(False)
 
+    def _write(
+        self,
+        queries: list[Ids],
+        most: list[int | None],
+        reference: bool,
+        options: dict[str, Any],
+        alone: bool,
+    ) -> list[Ids]:
+        """Each query's new tokens: from sayso's sampler, or from a model that the script has changed."""
+        name = "ref_model" if reference and not self.is_peft_model else "model"
+        model, written = getattr(self, name), []
+        if model is self._loaded[name] and not is_overridden(model, "generate"):
+            settings = Settings(self._engine.lm, options)
+            if alone and len(queries) > 1 and "num_beams" in settings.needs_transformers:
+                raise UsageError("num_return_sequences is not supported with num_beams. Use model.generate.")
+            return self._engine.generate(queries, settings, most=most, reference=reference)
+        for query, limit in zip(queries, most, strict=True):
+            ids = torch.tensor([query], device=self.current_device)
+            own = options | ({} if limit is None else {"max_new_tokens": limit})
+            with self.optional_peft_ctx() if reference else nullcontext():
+                (row,) = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **own)
+            written.append(row[1 if self.is_encoder_decoder else len(query) :].tolist())
+        return written
+
     def _response(self, query: Ids, tokens: Ids, return_prompt: bool) -> Tensor:
         before = [self._engine.start] if self.is_encoder_decoder else query if return_prompt else []
         return torch.tensor([*before, *tokens], device=self.current_device)
 
-    def step(
-        self,
-        queries: list[Tensor],
-        responses: list[Tensor],
-        scores: list[Tensor],
-        response_masks: list[Tensor] | None = None,
-    ) -> dict[str, Any]:
-        """Train on one batch, and return its statistics."""
-        given = {
-            "queries": queries,
-            "responses": responses,
-            "scores": scores,
-            "response_masks": response_masks,
-        }
-        stats = self._stepper.step(check_batch(self.config.batch_size, self._engine.start, **given))
+    def _after_step(self, score: float) -> None:
         self._engine.refresh_whole_copy()
         if self.lr_scheduler is not None:
             self.lr_scheduler.step()
-        if self.config.push_to_hub_if_best_kwargs:
-            self._push_if_best(stats["ppo/mean_scores"])
+        if self.config.push_to_hub_if_best_kwargs and self.current_step % self.config.compare_steps == 0:
+            score = float(np.mean(self._engine.group.gather(score)))
+            if score > self.highest_reward:
+                self.highest_reward = score
+                self.push_to_hub(**self.config.push_to_hub_if_best_kwargs)
         if self.config.optimize_device_cache:
             torch.cuda.empty_cache()
         self.current_step += 1
-        return stats
-
-    def _push_if_best(self, score: float) -> None:
-        if self.current_step % self.config.compare_steps == 0 and score > self._best_score:
-            self._best_score = score
-            self.push_to_hub(**self.config.push_to_hub_if_best_kwargs)
 
     def log_stats(
         self,
@@ -209,19 +274,26 @@ class PPOTrainer:
         tracking.track(self.accelerator, logs, self.current_step, {"game_log": ([*columns, "reward"], rows)})
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        Path(save_directory).mkdir(parents=True, exist_ok=True)
+        self._save_pretrained(save_directory)
+
+    def _save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """The main process writes the model, the tokenizer and a model card. It needs no other process."""
         if not self._engine.group.is_main:
             return
         self.model.save_pretrained(save_directory)
         self.tokenizer.save_pretrained(save_directory)
+        self.create_model_card(save_directory)
+
+    def create_model_card(self, path: str | os.PathLike[str], model_name: str = "TRL Model") -> None:
+        Path(path).mkdir(parents=True, exist_ok=True)
         library = "peft" if self.is_peft_model else "transformers"
-        Path(save_directory, "README.md").write_text(
+        Path(path, "README.md").write_text(
             f"---\nlibrary_name: {library}\ntags: [sayso, ppo, reinforcement-learning]\n---\n\n"
+            f"# {model_name}\n\n"
             f"A language model with a value head, after {self.current_step} steps of PPO with sayso.\n"
             f"Plain {library} loads the model, and sayso's value-head classes load the head too.\n"
         )
-
-    _save_pretrained = save_pretrained  # scripts call it by this name too
 
     def push_to_hub(self, repo_id: str, **options: Any) -> None:
         upload(self, repo_id, **options)
@@ -232,7 +304,7 @@ def _check_arguments(config: Any, model: Any, ref_model: Any, tokenizer: Any) ->
         raise UsageError(f"config must be a PPOConfig, not a {type(config).__name__}.")
     config.__post_init__()  # it may have been changed since it was built
     for name, given in (("model", model), ("ref_model", model if ref_model is None else ref_model)):
-        if not isinstance(given, PreTrainedModelWrapper):
+        if not isinstance(given, PreTrainedModelWrapper) or not hasattr(given, "v_head"):
             raise UsageError(f"{name} must be a model with a value head, not a {type(given).__name__}.")
     if ref_model is not None and ref_model.body is model.body and not model.is_peft_model:
         raise UsageError("ref_model is the model itself, so it would move. Pass None for a frozen copy.")
@@ -240,13 +312,40 @@ def _check_arguments(config: Any, model: Any, ref_model: Any, tokenizer: Any) ->
         raise UsageError(f"tokenizer must be a transformers tokenizer, not a {type(tokenizer).__name__}.")
 
 
-def _report_unused(model: Any, ref_model: Any, num_shared_layers: int | None, collator: Any) -> None:
-    if model.is_peft_model and ref_model is not None:
-        log.warning("ref_model has no effect: a PEFT policy is its own reference, with adapters off.")
-    if num_shared_layers is not None and (model.is_peft_model or ref_model is not None):
-        log.warning("num_shared_layers has no effect beside ref_model or a PEFT policy.")
-    if collator is not None:
-        log.warning("training_data_collator has no effect: training pads nothing.")
+def _report_unused(model: Any, ref_model: Any, num_shared_layers: int | None, dataset: Any) -> None:
+    messages = {
+        "ref_model has no effect: a PEFT policy is its own reference, with adapters off.": (
+            model.is_peft_model and ref_model is not None
+        ),
+        "num_shared_layers has no effect beside ref_model or a PEFT policy.": (
+            num_shared_layers is not None and (model.is_peft_model or ref_model is not None)
+        ),
+        "There is no dataset, so no dataloader. Give each step exactly batch_size samples.": dataset is None,
+    }
+    for message in filter(messages.get, messages):
+        warnings.warn(message, stacklevel=3)
+
+
+def _average_gradients(model: nn.Module, group: Group) -> None:
+    """Make a backward pass through a direct call of the model average its gradients over the processes."""
+    queued: list[bool] = []
+
+    def average() -> None:
+        queued.clear()
+        sum_gradients(model.parameters(), group)
+        divide_gradients(list(model.parameters()), group.size)
+
+    def queue(_: Tensor) -> None:
+        if not queued:
+            queued.append(True)
+            torch.autograd.Variable._execution_engine.queue_callback(average)
+
+    def watch(_: nn.Module, args: Any, outputs: Any) -> None:
+        for output in tree_leaves(outputs):
+            if isinstance(output, Tensor) and output.requires_grad:
+                output.register_hook(queue)
+
+    model.register_forward_hook(watch)
 
 
 def _is_twin(reference: PreTrainedModelWrapper, model: PreTrainedModelWrapper) -> bool:

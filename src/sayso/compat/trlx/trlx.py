@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sayso.compat.names import refuse_overrides
 from sayso.compat.trlx.data import default_configs
 from sayso.compat.trlx.data.configs import TRLConfig
 from sayso.compat.trlx.task import Task, as_list, checked_rewards
@@ -15,12 +16,28 @@ from sayso.compat.trlx.trainer.base import Trainer
 from sayso.compat.trlx.validation import check_config
 from sayso.errors import UsageError, one_of
 
+__all__ = ["register_trainer", "train"]
+
 log = logging.getLogger("sayso")
 
 _TRAINERS: dict[str, type[Trainer]] = {
     trainer.__name__.lower(): trainer
     for trainer in (AcceleratePPOTrainer, AccelerateILQLTrainer, AccelerateSFTTrainer, AccelerateRFTTrainer)
 }
+
+
+def register_trainer(name: Any) -> Any:
+    """A decorator, with or without a name, that lets `train.trainer` name a subclass of one of the four."""
+
+    def register(kind: type[Trainer]) -> type[Trainer]:
+        if not issubclass(kind, Trainer):
+            raise UsageError(
+                f"{kind.__name__} must derive from one of trlx's four trainers. Or use sayso.Algorithm."
+            )
+        _TRAINERS[(name if isinstance(name, str) else kind.__name__).lower()] = kind
+        return kind
+
+    return register if isinstance(name, str) else register(name)
 
 
 def train(
@@ -45,6 +62,7 @@ def train(
     config = _default_config(reward_fn, rewards) if config is None else config
     if not isinstance(config, TRLConfig):
         raise UsageError(f"config must be a TRLConfig, not a {type(config).__name__}.")
+    refuse_overrides(config.method)
     if model_path is not None:
         config = config.evolve(model={"model_path": model_path})
     one_of("train.trainer, in lower case,", str(config.train.trainer).lower(), _TRAINERS)
@@ -60,7 +78,7 @@ def train(
         stop_sequences=_stops(stop_sequences),
     )
     _check_task(task, kind)
-    trainer = kind(config, task)
+    trainer = kind(config, task=task)
     if config.train.resume_from_checkpoint:
         trainer.load(config.train.resume_from_checkpoint)
     trainer.learn()

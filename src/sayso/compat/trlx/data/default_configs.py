@@ -12,6 +12,8 @@ from sayso.compat.trlx.data.configs import (
 )
 from sayso.compat.trlx.data.method_configs import ILQLConfig, PPOConfig, SFTConfig
 
+__all__ = ["default_ilql_config", "default_ppo_config", "default_sft_config"]
+
 
 def _default(method: Any, model: ModelConfig, lr: float, steps: int, **train: Any) -> TRLConfig:
     return TRLConfig(

@@ -4,10 +4,12 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 import transformers
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from sayso.compat.classic.checks import refuse_unknown
 from sayso.compat.classic.headed import HeadedModel
 from sayso.compat.classic.loading import (
     HEADS_FILE,
@@ -16,35 +18,74 @@ from sayso.compat.classic.loading import (
     stored_weights,
     under,
     with_adapter,
+    without_loading_options,
 )
+from sayso.compat.names import refuse_overrides
 from sayso.compat.trlx.data.configs import ModelConfig
 from sayso.errors import UsageError
 from sayso.model.adapters import freeze_below
 from sayso.model.packing.model_parts import ModelParts, blocks_of
 
+__all__ = ["PreTrainedModelWrapper", "make_head"]
+
 HEAD_PREFIXES = ("v_head.", "ilql_heads.", "value_branch.")
 
 
-def make_head(hidden_size: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Linear(hidden_size, 2 * hidden_size), nn.ReLU(), nn.Linear(2 * hidden_size, outputs)
-    )
+def make_head(n_embd: int, out: int, dtype: torch.dtype = torch.float32) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(n_embd, 2 * n_embd), nn.ReLU(), nn.Linear(2 * n_embd, out)).to(dtype)
 
 
-class PlainModel(HeadedModel):
+class PreTrainedModelWrapper(HeadedModel):
     """A transformers or PEFT model, `base_model`. Subclasses add heads."""
 
     BODY = "base_model"
+    _auto_model_parent_class: Any = transformers.AutoModelForCausalLM
+    _supported_args: tuple[str, ...] = ()  # those of `from_pretrained` that go to the constructor
 
     @classmethod
-    def from_config(cls, config: ModelConfig, **head_options: Any) -> Self:
-        source, options = config.model_path, config.model_extra_configs
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: Any,
+        revision: str | None = None,
+        peft_config: Any = None,
+        **options: Any,
+    ) -> Self:
+        """Load a name or a folder, with its heads if it has them, or wrap a model."""
+        own = {name: options.pop(name) for name in cls._supported_args if name in options}
+        options |= {"revision": revision} if revision else {}
+        config = ModelConfig(
+            pretrained_model_name_or_path, peft_config=peft_config, model_extra_configs=options
+        )
+        return cls._build(config, cls._auto_model_parent_class, own)
+
+    @classmethod
+    def from_config(cls, config: Any, peft_config: Any = None, **options: Any) -> Self:
+        """Random weights, from a transformers config."""
+        return cls.from_pretrained(config, peft_config=peft_config, **options)
+
+    @classmethod
+    def for_training(cls, config: ModelConfig, **head_options: Any) -> Self:
         seq2seq = config.model_arch_type == "seq2seq"
         auto_class = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
-        body = with_adapter(load_model(source, auto_class, options, is_trainable=True), config.peft_config)
+        return cls._build(config, auto_class, head_options)
+
+    @classmethod
+    def _build(cls, config: ModelConfig, auto_class: Any, head_options: dict[str, Any]) -> Self:
+        source, options = config.model_path, config.model_extra_configs
+        if isinstance(source, nn.Module):
+            refuse_unknown(
+                without_loading_options(options), cls._supported_args, "A model that is loaded already"
+            )
+        body = (
+            source
+            if isinstance(source, nn.Module)
+            else load_model(source, auto_class, options, is_trainable=True)
+        )
+        body = with_adapter(body, config.peft_config)
         if not hasattr(body, "peft_config"):
             freeze(body, config.num_layers_unfrozen)
         model = cls(body, **head_options)
+        refuse_overrides(model)
         if isinstance(source, str | os.PathLike):
             stored = stored_weights(source, HEAD_PREFIXES, options)
             # TRL's value head has another shape, so a folder of TRL's gives only its model.

@@ -10,11 +10,13 @@ from torch.nn.functional import pad
 from sayso.compat.classic.sampling import Guide, Settings
 from sayso.compat.trlx.data.configs import ModelConfig
 from sayso.compat.trlx.data.method_configs import ILQLConfig
-from sayso.compat.trlx.models.modeling_ilql import ILQLModel
+from sayso.compat.trlx.models.modeling_ilql import AutoModelForCausalLMWithILQLHeads
 from sayso.compat.trlx.trainer.accelerate_sft_trainer import ExampleTrainer
 from sayso.compat.trlx.trainer.base import Stats
 from sayso.functional import ilql_losses, whiten
 from sayso.model import Output
+
+__all__ = ["AccelerateILQLTrainer"]
 
 
 class AccelerateILQLTrainer(ExampleTrainer):
@@ -31,7 +33,9 @@ class AccelerateILQLTrainer(ExampleTrainer):
         self.rewards = whiten(torch.tensor(self.task.rewards, dtype=torch.float64)[kept]).tolist()
 
     def build_model(self, config: ModelConfig) -> Any:
-        return ILQLModel.from_config(config, two_qs=self.method.two_qs)
+        return AutoModelForCausalLMWithILQLHeads.for_training(
+            config, two_qs=self.method.two_qs, alpha=self.method.alpha
+        )
 
     def translate(self, options: Mapping[str, Any]) -> tuple[Settings, Guide | None]:
         return self.model.sampling(self.engine.lm, {**self.config.train.trainer_kwargs, **options})
@@ -66,4 +70,4 @@ class AccelerateILQLTrainer(ExampleTrainer):
 
     def after_step(self) -> None:
         if self.progress.step % self.method.steps_for_target_q_sync == 0:
-            self.model.ilql_heads.move_targets(self.method.alpha)
+            self.model.sync_target_q_heads()

@@ -16,13 +16,14 @@ from sayso.compat.classic.sampling import Guide, Settings
 from sayso.compat.launch.files import launch_settings
 from sayso.compat.trlx.data.configs import ModelConfig, TRLConfig
 from sayso.compat.trlx.data.method_configs import PPOConfig
-from sayso.compat.trlx.models.modeling_ppo import ValueModel
-from sayso.compat.trlx.task import Task
+from sayso.compat.trlx.models.modeling_ppo import AutoModelForCausalLMWithHydraValueHead
 from sayso.compat.trlx.texts import Prompt, Reply
 from sayso.compat.trlx.trainer.base import Stats, Trainer, averaged
 from sayso.errors import UsageError
 from sayso.functional import adapt_kl_weight, kl_estimate, whiten
 from sayso.functional.statistics import Moments
+
+__all__ = ["AcceleratePPOTrainer"]
 
 Rollout = dict[str, list[Any]]  # under trlx's names: query_tensor, response_tensor, logprobs, values, rewards
 
@@ -31,10 +32,10 @@ class AcceleratePPOTrainer(Trainer):
     METHOD = PPOConfig
     NEEDS = ("reward_fn",)
 
-    def __init__(self, config: TRLConfig, task: Task) -> None:
+    def __init__(self, config: TRLConfig, **kwargs: Any) -> None:
         if config.method.num_value_layers_unfrozen and launch_settings().shard:
             raise UsageError("method.num_value_layers_unfrozen is not supported with sharded weights.")
-        super().__init__(config, task)
+        super().__init__(config, **kwargs)
         self.engine.take_reference()
         self.progress.held = {
             "kl_weight": self.method.init_kl_coef,
@@ -48,7 +49,11 @@ class AcceleratePPOTrainer(Trainer):
         return KLWeight(self.progress.held["kl_weight"])
 
     def build_model(self, config: ModelConfig) -> Any:
-        return ValueModel.from_config(config, value_blocks=self.method.num_value_layers_unfrozen)
+        return AutoModelForCausalLMWithHydraValueHead.for_training(
+            config,
+            num_layers_unfrozen=config.num_layers_unfrozen,
+            num_value_layers_unfrozen=self.method.num_value_layers_unfrozen,
+        )
 
     def translate(self, options: Mapping[str, Any]) -> tuple[Settings, Guide | None]:
         return super().translate({"do_sample": True, **options})

@@ -19,15 +19,17 @@ from transformers import set_seed
 
 from sayso.compat.classic.engine import Accumulation, Engine, make_accelerator
 from sayso.compat.classic.sampling import Guide, Settings
+from sayso.compat.names import refuse_overrides
 from sayso.compat.trlx.data.configs import ModelConfig, TRLConfig
 from sayso.compat.trlx.generation import joined, sweep, unpadded
-from sayso.compat.trlx.models.base import PlainModel
+from sayso.compat.trlx.models.base import PreTrainedModelWrapper
 from sayso.compat.trlx.optimizers import build_optimizer
 from sayso.compat.trlx.task import Task
 from sayso.compat.trlx.texts import Prompt, Texts
 from sayso.compat.trlx.trainer import saving
 from sayso.compat.trlx.trainer.reporting import Reporter, available_tracker
 from sayso.compat.trlx.trainer.sampler import Sampler, total
+from sayso.errors import UsageError
 from sayso.seeds import derive_seed
 
 Stats = dict[str, float]
@@ -55,7 +57,17 @@ class Trainer:
     NEEDS: ClassVar[tuple[str, ...]]  # arguments of `train`
     KWARGS: ClassVar[tuple[str, ...]] = ()  # keys of train.trainer_kwargs
 
-    def __init__(self, config: TRLConfig, task: Task) -> None:
+    def __init__(self, config: TRLConfig, *, task: Task | None = None, **others: Any) -> None:
+        honoured = ("evaluate", "learn", "load", "save", "save_pretrained")
+        ours = [kind for kind in type(self).__mro__ if kind.__module__.startswith("sayso.")]
+        refuse_overrides(
+            self, {name for kind in ours for name in vars(kind) if name[0].islower()} - set(honoured)
+        )
+        if task is None or others:
+            raise UsageError(
+                f"In sayso only trlx.train builds a trainer. Give it the data and the callbacks, and set "
+                f"train.trainer to {type(self).__name__!r}. A subclass also needs @register_trainer."
+            )
         self.config, self.method, self.task = config, config.method, task
         train = config.train
         folder = train.logging_dir or os.path.join(train.checkpoint_dir, "logs")
@@ -71,6 +83,7 @@ class Trainer:
 
         set_seed(train.seed)  # new weights are the same in every process
         self.model = self.build_model(config.model)
+        refuse_overrides(self.model, ("forward", "generate"))
         critic = getattr(self.model, "value_branch", None)
         self.engine = engine = Engine(
             self.model, self.tokenizer, self.accelerator, self.model.heads(), critic=critic
@@ -91,7 +104,7 @@ class Trainer:
         """Tokenise and check what the method learns from, before the model is loaded."""
 
     def build_model(self, config: ModelConfig) -> Any:
-        return PlainModel.from_config(config)
+        return PreTrainedModelWrapper.for_training(config)
 
     def translate(self, options: Mapping[str, Any]) -> tuple[Settings, Guide | None]:
         return Settings(self.engine.lm, options), None

@@ -9,6 +9,7 @@ from typing import Any
 
 from sayso.compat.classic import tracking
 from sayso.compat.trlx.data.configs import TRLConfig
+from sayso.compat.trlx.logging import get_verbosity
 from sayso.importing import import_extra
 
 log = logging.getLogger("sayso")
@@ -46,6 +47,8 @@ class Reporter:
             return
         rows = [list(row) for row in zip(columns["prompts"], columns["outputs"], strict=True)]
         self.tables[table] = (["prompt", "output"], rows)
+        if get_verbosity() > logging.INFO:
+            return
         print(f"step {step}", *(f"{name} {value:.4g}" for name, value in stats.items()), sep="  ")
         for prompt, output in rows[:_SHOWN]:
             print(f"  {prompt[-60:]!r} -> {output[:100]!r}", flush=True)

@@ -1,0 +1,146 @@
+"""What a script changes in the trainer or the model takes effect, or is refused by name."""
+
+from functools import partial, wraps
+
+import pytest
+import tiny
+import torch
+from torch.nn.utils import parameters_to_vector
+
+from sayso.compat import trl
+from sayso.errors import UsageError
+
+ROW, LOGITS = (2, 4), (2, 4, 10)  # of the fixture's batch
+POSITIONAL = {
+    "prepare_model_inputs": [list, list],
+    "batched_forward_pass": [trl.AutoModelForCausalLMWithValueHead, list, list, dict],
+    "compute_rewards": [(2,), ROW, ROW, ROW],
+    "_kl_penalty": [(4,), (4,)],
+    "compute_advantages": [ROW] * 3,
+    "train_minibatch": [ROW, ROW, ROW, LOGITS, ROW, ROW, ROW, ROW],
+    "loss": [ROW, ROW, LOGITS, ROW, ROW, ROW, ROW, ROW],
+    "_early_stop": [()],
+    "record_step_stats": [],
+}
+ON_PADDED_ROWS = ("prepare_model_inputs", "batched_forward_pass", "train_minibatch", "loss")
+
+
+def weights(model):
+    return parameters_to_vector(model.parameters()).detach()
+
+
+def sgd(model):
+    return {"optimizer": torch.optim.SGD(model.parameters(), lr=0.1)}
+
+
+@pytest.mark.parametrize("name", POSITIONAL)
+@pytest.mark.parametrize("way", ["subclass", "instance", "class"])
+def test_an_override_gets_trls_arguments_and_trains_as_the_fast_path(
+    build, batch, tok, name, way, monkeypatch
+):
+    tok.padding_side, seen, direct = "left", [], []
+    fast, method = build(given=sgd, early_stopping=True), getattr(trl.PPOTrainer, name)
+    fast.step(*batch)
+
+    @wraps(method)
+    def override(self, *args, **kwargs):
+        seen.append([tuple(each.shape) if torch.is_tensor(each) else type(each) for each in args])
+        return method(self, *args, **kwargs)
+
+    if way == "class":
+        monkeypatch.setattr(trl.PPOTrainer, name, override)
+    kind = type("Mine", (trl.PPOTrainer,), {name: override} if way == "subclass" else {})
+    trainer = build(given=sgd, early_stopping=True, kind=kind)
+    if way == "instance":
+        setattr(trainer, name, partial(override, trainer))
+    trainer.model.register_forward_hook(lambda *_: direct.append(1))
+    trainer.step(*batch)
+    assert seen[0] == POSITIONAL[name]
+    assert bool(direct) == (name in ON_PADDED_ROWS)
+    torch.testing.assert_close(weights(trainer.model), weights(fast.model))
+
+
+def test_the_results_of_overrides_are_used(build, batch):
+    class Mine(trl.PPOTrainer):
+        def compute_rewards(self, scores, logprobs, ref_logprobs, masks):
+            assert logprobs.shape == LOGITS
+            return masks * 2.0, masks * 0.0, masks * 0.0
+
+        def loss(self, old_logprobs, values, logits, vpreds, logprobs, mask, advantages, returns):
+            return 3 * self.model.v_head.summary.bias[0], 0, {"mine": returns.max()}
+
+    trainer = build(given=sgd, kind=Mine, kl_penalty="full", lam=1.0)
+    before = trainer.model.v_head.summary.bias.item()
+    assert trainer.step(*batch)["ppo/mine"] == pytest.approx(6)
+    assert trainer.model.v_head.summary.bias.item() == pytest.approx(before - 0.3)
+
+
+def test_rejected_minibatches_move_nothing_on_padded_rows(build, batch):
+    trainer = build(learning_rate=1e-2)
+    trainer.loss = partial(trl.PPOTrainer.loss, trainer)
+    trainer.step(*batch)
+    before, trainer.config.ratio_threshold = weights(trainer.model), 0.5
+    with pytest.warns(UserWarning, match="ratio_threshold"):
+        trainer.step(*batch)
+    assert torch.equal(weights(trainer.model), before)
+
+
+def test_replaced_parts_are_used(build, batch, tok):
+    trainer = build()
+    trainer.ref_model = trl.AutoModelForCausalLMWithValueHead(tiny.gpt2(tok, seed=1, initializer_range=1.0))
+    trainer.kl_ctl = trl.trainer.FixedKLController(0.5)
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0)
+    trainer.optimizer.zero_grad = partial(trainer.optimizer.zero_grad, set_to_none=False)
+    before, stats = weights(trainer.model), trainer.step(*batch)
+    assert abs(stats["objective/kl"]) > 1
+    assert stats["objective/kl_coef"] == trainer.kl_ctl.value == 0.5
+    assert torch.equal(weights(trainer.model), before)
+    assert all(weight.grad.eq(0).all() for weight in trainer.model.parameters())
+
+
+def test_a_models_own_forward_and_generate_are_called(batch, tok):
+    class Mine(trl.AutoModelForCausalLMWithValueHead):
+        def forward(self, **inputs):
+            logits, loss, values = super().forward(**inputs)
+            return logits, loss, values * 0 + 7
+
+        def generate(self, input_ids, **options):
+            return torch.cat([input_ids, torch.full((1, options["max_new_tokens"]), 5)], 1)
+
+    trainer = trl.PPOTrainer(trl.PPOConfig(batch_size=2), Mine.from_pretrained(tiny.gpt2(tok)), None, tok)
+    assert trainer.step(*batch)["ppo/val/mean"] == 7
+    assert [row.tolist() for row in trainer.generate(batch[0], lambda: 2, return_prompt=False)] == [
+        [5, 5]
+    ] * 2
+
+
+def test_a_wrapper_with_heads_of_its_own_saves_and_loads_them(gpt2_folder, tmp_path):
+    class Mine(trl.PreTrainedModelWrapper):
+        supported_args = ("costs",)
+
+        def __init__(self, pretrained_model, costs=1):
+            super().__init__(pretrained_model)
+            self.v_head, self.c_head = trl.models.ValueHead(self.config), torch.nn.Linear(32, costs)
+
+    model = Mine.from_pretrained(gpt2_folder, costs=3)
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(Mine.from_pretrained(tmp_path, costs=3).state_dict(), model.state_dict())
+
+
+def test_what_cannot_be_honoured_is_refused(build, batch, tok):
+    with pytest.raises(UsageError, match=r"Mine overrides _generate_batched.*override generate"):
+        build(kind=type("Mine", (trl.PPOTrainer,), {"_generate_batched": lambda self: None}))
+    model = type("Mine", (trl.AutoModelForCausalLMWithValueHead,), {"_split_kwargs": classmethod(print)})
+    with pytest.raises(UsageError, match="Mine overrides _split_kwargs"):
+        model.from_pretrained(tiny.gpt2(tok))
+    trainer = build()
+    trainer.loss, trainer._engine.sharded = print, True
+    with pytest.raises(UsageError, match="replaced loss, which needs whole weights"):
+        trainer.step(*batch)
+
+
+def test_a_dataset_that_fills_no_batch_is_refused_when_it_is_read(build):
+    loader = build(given={"dataset": [1]}).dataloader
+    assert len(loader) == 0
+    with pytest.raises(UsageError, match="1 rows do not fill one batch of 2"):
+        iter(loader)
