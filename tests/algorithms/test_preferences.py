@@ -156,6 +156,8 @@ def test_a_reward_model_matches_transformers_classifier(rows, model, tmp_path, r
     assert found["margin"] == pytest.approx((chosen - rejected).mean().item(), abs=1e-5)
     assert metrics[2]["chosen_reward"] == pytest.approx(chosen.mean().item(), abs=1e-5)
     assert_same_gradient(gradients, plain)
+    with pytest.raises(sayso.UsageError, match="Evaluate its run"):
+        sayso.evaluate(export)
     card, names = (export / "README.md").read_text().replace("path/to/this/folder", str(export)), {}
     exec(card.split("```")[1].removeprefix("python"), names)
     assert "reply" in tok.decode(names["inputs"].input_ids[0])
@@ -311,6 +313,7 @@ def test_sft_then_a_reward_model_then_ppo(word_model, tmp_path):
     [
         ("data.path=null", "Set data.path"),
         ("algorithm.clone_updates=1", "give that run as model.name"),
+        ("rollout.lag=1", "Leave out rollout.lag"),
         ("algorithm.kwargs.beta=0", "beta=0"),
         ("data.columns.rejected=absent", "line 1 has no column 'absent'"),
         ({"algorithm.name": "sft", "data.eval_path": "a.jsonl"}, "data.eval_path"),

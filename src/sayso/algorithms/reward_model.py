@@ -95,6 +95,9 @@ class ScoringPolicy(LanguagePolicy):
         nothing = torch.zeros_like(scores)
         return PolicyOutputs(logprobs=nothing, entropy=nothing, values=scores, kl=nothing)
 
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"is_reward_model": True}
+
     def for_export(self, adapter: bool) -> Any:
         if adapter:
             raise UsageError("a reward model's head is no part of its adapter. Export the whole model.")
