@@ -303,7 +303,8 @@ OPENS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|shut|>{% endfor %
         ("qwen", "assistant\n<think>\n\n</think>\n\n"),
         ("oss", "assistant<|channel|>final<|body|>"),
         (OPENS + "{% if add_generation_prompt %}[assistant]<think>\n{% endif %}", "<|shut|>[assistant]"),
-        (OPENS + "{% if add_generation_prompt %}[model]<think>{% endif %}", "[model]<think></think>\n\n"),
+        (OPENS.replace("]{{", "]<think>{{") + "[assistant]<think>", "[assistant]<think></think>\n\n"),
+        (chats.OSS.replace("assistant' }}", "assistant<|channel|>analysis<|body|>' }}"), "final<|body|>"),
     ],
 )
 def test_candidates_are_scored_where_the_answer_starts(template, end):

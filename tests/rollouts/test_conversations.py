@@ -19,8 +19,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2ForSequenceCla
 from transformers.utils import get_json_schema
 
 import sayso
+from sayso.config.schema import Config
 from sayso.envs.contract import Problem
 from sayso.envs.reward_model import as_classifier
+from sayso.rollouts.checks import check_conversations
 from sayso.rollouts.datasets import without_held_out
 from sayso.rollouts.transcripts import transcript_of
 
@@ -167,6 +169,21 @@ def test_what_is_not_learned_is_named(models, tmp_path, caplog):
         "Left out: the column 'prompt', since the row has 'messages'. Rows: 1, as in row 3.",
         "Left out: the messages after the assistant's last one. Rows: 1, as in row 3.",
     ]
+
+
+def test_calls_that_the_template_drops_are_named(models, tmp_path, caplog):
+    twice = TRACE[2] | {"tool_calls": TRACE[2]["tool_calls"] * 2}
+    sft(tmp_path, models["oss"], [{"messages": [TRACE[1], twice]}], "updates=0")
+    assert "Left out: the tool calls after the first in 'assistant' messages" in caplog.text
+
+
+def test_calls_that_could_not_be_parsed_are_warned_of(tmp_path, caplog):
+    template = chats.PLAIN.replace(
+        "m.content", "m.content + m.tool_calls | map(attribute='function.name') | join"
+    )
+    config = Config(model={"name": chats.model(tmp_path, template)})
+    check_conversations(config, tools=TOOLS)
+    assert "Give its tokenizer a response_template" in caplog.text
 
 
 def test_a_run_keeps_the_date_on_which_it_began(models, tmp_path, monkeypatch):

@@ -15,8 +15,9 @@ from sayso.chat.tokens import Ids, Speller, shared_length
 from sayso.errors import UsageError
 
 # These stand for texts while the template is asked where it puts them. Escaping and case leave them alone.
-MARK, OTHER_MARK = "7319046285", "8420157396"
-THINKING_TAG = re.compile(r"[<\[◁][\w|:/]*(?:think|thought)[\w|:]*[>\]▷]", re.IGNORECASE)
+MARK, OTHER_MARK, _SEAM = "7319046285", "8420157396", "9531268407"
+THINKING_TAG = re.compile(r"[<\[◁][\w|:/]*(?:think|thought|reason)[\w|:]*[>\]▷]", re.IGNORECASE)
+_NO_THINKING = re.compile(r"(?:/|end|no)[\w|:]*(?:think|thought|reason)", re.IGNORECASE)  # closed, or off
 
 ASK: Message = {"role": "user", "content": "?"}
 ANSWER: Message = {"role": "assistant", "content": MARK}
@@ -72,7 +73,7 @@ class ChatTemplate:
     def prompt(self, conversation: Conversation) -> str:
         """The text after which the model writes."""
         if not conversation.messages:  # transformers refuses these, but a dialogue may open with a greeting
-            return self._lead(conversation)
+            return self.whole(conversation.answered(ANSWER)).partition(MARK)[0]
         ending = "continue_final_message" if conversation.begun else "add_generation_prompt"
         return self._apply(self._adapted(conversation), **{ending: True})
 
@@ -82,35 +83,28 @@ class ChatTemplate:
         text = self.prompt(conversation)
         if conversation.begun:
             return text
-        lead = self._lead(conversation)
-        if lead and (lead.startswith(text) or (_open_tag(text) and text.startswith(lead))):
-            text = lead
+        before, answer = self.demonstration(conversation, ANSWER)
+        if not _NO_THINKING.search(text.removeprefix(before)):
+            text = before + answer.partition(MARK)[0]  # as the template writes a reply that only answers
         return f"{text}{tag[0]}/{tag[1:]}\n\n" if (tag := _open_tag(text)) else text
 
     def demonstration(self, conversation: Conversation, reply: Message) -> tuple[str, str]:
         """The text that precedes a reply, and the reply's own text up to its end token."""
-        asked, whole = self.prompt(conversation), self._closed(conversation.answered(reply))
-        cue, turn = asked, whole
-        if conversation.messages and not whole.startswith(asked):
+        cue = asked = self.prompt(conversation)
+        turn, content = self._closed(conversation.answered(reply)), content_of(reply)
+        is_thought = THINKING_TAG.search(content) and "tool_calls" not in reply
+        if is_thought and squeezed(content) not in squeezed(turn):
+            # A template that hides even the last turn's thinking is meant for reading alone.
+            if opener := _open_tag(asked):
+                content = content.lstrip().removeprefix(opener).lstrip()
+            return asked, content + self.end_text
+        if conversation.messages and not turn.startswith(asked):
             # The reply has changed earlier turns, or how its own begins. Compare only what follows them.
             *earlier, last = conversation.messages
-            marked = conversation.with_messages([*earlier, last | {"content": content_of(last) + MARK}])
-            cue, turn = (
-                text.rpartition(MARK)[2]
-                for text in (self.prompt(marked), self._closed(marked.answered(reply)))
-            )
+            marked = conversation.with_messages([*earlier, last | {"content": content_of(last) + _SEAM}])
+            cue = self.prompt(marked).rpartition(_SEAM)[2]
+            turn = self._closed(marked.answered(reply)).rpartition(_SEAM)[2]
         shared = shared_length(cue, turn)
-        content = content_of(reply)
-        if (
-            THINKING_TAG.search(content)
-            and "tool_calls" not in reply
-            and squeezed(content) not in squeezed(whole)
-        ):
-            # A template that hides even the last turn's thinking is meant for reading alone.
-            opener = _open_tag(asked)
-            return asked, (
-                content.lstrip().removeprefix(opener).lstrip() if opener else content
-            ) + self.end_text
         return asked.removesuffix(cue[shared:]), turn[shared:]
 
     def reply_ends(self, conversation: Conversation, text: str) -> dict[int, int]:
@@ -125,15 +119,14 @@ class ChatTemplate:
             spaces = len(content) - len(content.lstrip())
             messages[at] = messages[at] | {"content": content[:spaces] + MARK + content[spaces:]}
         stretches = self.prompt(conversation.with_messages(messages)).split(MARK)
+        plain_bridge = (
+            "" if self._marks(self.ending.bridge) else self.ending.bridge
+        )  # it has no token to find
         ends, start = {}, 0
         for at, stretch in zip(replies, stretches, strict=False):
             end = max((stretch.rfind(closer) for closer in self.ending.closers), default=-1)
-            if (
-                self.ending.bridge
-                and stretch.endswith(self.ending.bridge)
-                and not self._marks(self.ending.bridge)
-            ):
-                end = len(stretch) - len(self.ending.bridge)
+            if plain_bridge and stretch.endswith(plain_bridge):
+                end = len(stretch) - len(plain_bridge)
             if not text.startswith(stretch[: max(end, 0)], start):
                 break
             if end >= 0:
@@ -176,10 +169,6 @@ class ChatTemplate:
             text = text.removeprefix(bos)
         return text
 
-    def _lead(self, conversation: Conversation) -> str:
-        """The text before the content of a reply that has nothing else."""
-        return self.whole(conversation.answered(ANSWER)).rpartition(MARK)[0]
-
     def _closed(self, conversation: Conversation) -> str:
         """A conversation's text up to the end token of its last reply."""
         text = self.whole(conversation).removesuffix(self.ending.tail)
@@ -187,10 +176,8 @@ class ChatTemplate:
             return text
         # Such a turn ends with the token that opens the next, which differs where a tool answers.
         if "tool_calls" in conversation.messages[-1]:
-            following = self._probe(ASK, CALL, _RESULT, tools=[TOOL]).removeprefix(
-                self._probe(ASK, CALL, tools=[TOOL])
-            )
-            if opener := [token for token in self._first_mark(following) if token in self._declared]:
+            call, answered = (self._probe(ASK, CALL, *more, tools=[TOOL]) for more in ([], [_RESULT]))
+            if opener := [each for each in self._first_mark(answered[len(call) :]) if each in self._declared]:
                 return text + self._text_of(opener[0])
         return text + self.end_text
 
@@ -326,7 +313,7 @@ def _open_tag(text: str) -> str:
     """The tag with which a text ends, if that opens a thinking block."""
     end = text.rstrip()[-40:]
     tag = next((tag for tag in THINKING_TAG.findall(end) if end.endswith(tag)), "")
-    return "" if re.search("/|end|no_?think", tag, re.IGNORECASE) else tag
+    return "" if _NO_THINKING.search(tag) else tag
 
 
 def _stopped_clock(date: datetime.date) -> str:

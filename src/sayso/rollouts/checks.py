@@ -23,8 +23,8 @@ from sayso.runs.folder import starting_run
 
 logger = logging.getLogger("sayso")
 
-# Templates that ignore these lose nothing by it.
-_BOOKKEEPING = {"role", "tool_calls", "tool_call_id", "weight"}
+# Fields that have a check of their own, or that a template may ignore without loss.
+_KNOWN = {"role", "content", "tool_calls", "tool_call_id", "weight"}
 
 
 def check_conversations(
@@ -110,34 +110,46 @@ class _Reader:
             self.template.whole(conversation)
         for at, message in enumerate(messages):
             role, has_calls = message["role"], "tool_calls" in message
-            for key in [key for key in message if message[key] and key not in _BOOKKEEPING]:
-                kind = (role, key, has_calls, at == 0)
+            for part, changed in _changes(message):
+                kind = (role, part, has_calls, at == 0)
                 if kind not in self.reads:
-                    self.reads[kind] = self._reads(conversation, at, key)
-                if self.reads[kind] or (role, key) == ("tool", "name"):
+                    self.reads[kind] = self._notices(conversation, at, changed)
+                if self.reads[kind]:
                     continue
-                if key == "content" and not has_calls:
+                if part == "'content'":
                     raise UsageError(
                         f"the model's chat template would leave out message {at + 1}, of the role {role!r}."
                     )
-                beside = " beside 'tool_calls'" if has_calls else ""
-                yield f"{key!r}{beside} in {role!r} messages, which the model's format does not show"
+                yield f"{part} in {role!r} messages, which the model's format does not show"
 
-    def _reads(self, conversation: Conversation, at: int, key: str) -> bool:
-        """Whether the text changes with the field, up to the reply that is the first to follow from it."""
-        if self.template is None:
-            return key == "content"
+    def _notices(self, conversation: Conversation, at: int, changed: Message) -> bool:
+        """Whether the text changes with a message, up to the reply that is the first to follow from it."""
         messages = list(conversation.messages)
+        if self.template is None:
+            return changed["content"] != messages[at]["content"]
         replies = [end for end in range(at, len(messages)) if messages[end]["role"] == "assistant"]
         messages = messages[: replies[0] + 1] if replies else [*messages, ANSWER]
-        changed: Message = {name: value for name, value in messages[at].items() if name != key}
-        if key == "content":
-            changed["content"] = content_of(messages[at]) + MARK
         try:
             texts = {
                 self.template.demonstration(replace(conversation, messages=each[:-1], begun=False), each[-1])
                 for each in (messages, [*messages[:at], changed, *messages[at + 1 :]])
             }
-        except UsageError:  # the template needs the field
+        except UsageError:  # the template needs the part
             return True
         return len(texts) > 1
+
+
+def _changes(message: Message) -> Iterator[tuple[str, Message]]:
+    """The name of each part of a message, and the message with that part changed."""
+    calls = message.get("tool_calls", [])
+    if message["content"]:
+        name = "'content' beside 'tool_calls'" if calls else "'content'"
+        yield name, message | {"content": content_of(message) + MARK}
+    if calls[1:]:
+        yield "the tool calls after the first", message | {"tool_calls": calls[:1]}
+    if calls and (function := calls[0]["function"])["arguments"]:
+        bare = calls[0] | {"function": function | {"arguments": {}}}
+        yield "the arguments of tool calls", message | {"tool_calls": [bare, *calls[1:]]}
+    for key in message.keys() - _KNOWN - {"name" if message["role"] == "tool" else ""}:
+        if message[key]:
+            yield repr(key), {name: value for name, value in message.items() if name != key}
