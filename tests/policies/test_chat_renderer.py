@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from transformers.utils import get_json_schema
 
 import sayso
+from sayso.chat.conversation import Conversation
 from sayso.config.schema import Config
 from sayso.envs.contract import View, view_of
 from sayso.model import Generation
@@ -324,6 +325,7 @@ def test_thinking_is_learned_where_the_template_would_hide_it():
     rendering = renderer(hides + "{% if add_generation_prompt %}[assistant]<think>{% endif %}")
     (learned,) = demonstrated(rendering, turns_of("?", "<think>hm</think>go"))
     assert text_of(rendering, learned.context + learned.tokens).endswith("]<think>hm</think>go<|shut|>")
+    assert rendering.template.demonstration(Conversation([say("user", "?")]), say("assistant", "<tag>")) == ("[user]?<|shut|>[assistant]", "<tag><|shut|>")
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -105,6 +105,8 @@ class ChatTemplate:
             cue = self.prompt(marked).rpartition(_SEAM)[2]
             turn = self._closed(marked.answered(reply)).rpartition(_SEAM)[2]
         shared = shared_length(cue, turn)
+        if shared < len(cue):  # `<think>` and `<tool_call>` share no part
+            shared = len(re.sub(r"[<\[][^<>\[\]\s]*$", "", cue[:shared]))
         return asked.removesuffix(cue[shared:]), turn[shared:]
 
     def reply_ends(self, conversation: Conversation, text: str) -> dict[int, int]:

@@ -10,6 +10,7 @@ from sayso.config.schema import Config, template_of
 from sayso.envs.contract import Problem, problem_key, view_of
 from sayso.errors import UsageError, blame
 from sayso.policies.base import Policy
+from sayso.rollouts.environments import Environments
 from sayso.rollouts.records import Json
 from sayso.rollouts.runner import RolloutRunner
 from sayso.rollouts.sources import Segments, Source
@@ -138,11 +139,13 @@ def _key_without_system(prompt: TextOrMessages) -> str:
     return problem_key(prompt if isinstance(prompt, str) else without_system(prompt))
 
 
-def check_problems_fit(policy: Policy, problems: Sequence[Problem]) -> None:
+def check_problems_fit(policy: Policy, envs: Environments) -> None:
     """Refuse, by its row, a prompt of the environment that is too long for the policy."""
-    room = policy.room() if problems else 0
+    if not (problems := envs.problems()):
+        return
+    room, (first, _) = policy.room(), envs.reset({0: 0})[0]
     for problem in problems:
-        view = view_of(problem.text)
+        view = view_of(problem.text, first.tools)
         if _size([Turn(view, "")]) >= room:
             with blame(problem.name):
                 policy.check_fits(History((), view))

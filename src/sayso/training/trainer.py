@@ -67,7 +67,7 @@ class Trainer:
             resources.enter_context(open_server(self.actor, config, actor_group))
         self.folder = RunFolder(str(config.output))
         self.runner = open_runner(environment_count(config, algorithm))
-        check_problems_fit(policy, self.runner.envs.problems())
+        check_problems_fit(policy, self.runner.envs)
         # Training's environments are in the middle of episodes, so measuring has its own.
         self.eval_runner = cache(lambda: open_runner(min(config.eval.episodes, config.env.count)))
         self.curve = LearningCurve(config, self.eval_runner)
