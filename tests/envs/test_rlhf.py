@@ -1,4 +1,5 @@
 import functools
+import json
 import re
 
 import numpy as np
@@ -177,3 +178,33 @@ def test_a_batch_reads_its_file_once(monkeypatch):
     monkeypatch.setattr(rlhf, "read_rows", lambda source, _: sources.append(source) or [*map(dict, ROWS)])
     EnvBatch(ID, {"prompts": "a.csv", "reward": "scripted_envs:reply_length"}, range(8))
     assert sources == ["a.csv"]
+
+
+@pytest.mark.parametrize("varies", ["user", "system"])
+def test_a_conversation_is_on_one_side_whatever_stays_around_its_problem(varies):
+    def problem(messages):
+        return next(each["content"] for each in messages if each["role"] == varies)
+
+    said = [{"system": way, "user": way, varies: text} for text in TEXTS for way in ("Be brief.", "Be kind.")]
+    rows = [{"prompt": [{"role": role, "content": text} for role, text in each.items()]} for each in said]
+    rows = rows if varies == "user" else rows[::2]
+    training, test = (
+        set(map(problem, walk(first, 40, prompts=rows, eval_share=0.3))) for first in (0, EVALUATION_SEEDS)
+    )
+    assert (len(training), len(test), training & test) == (14, 4, set())
+
+
+def test_a_rows_own_tools_are_shown_and_its_other_columns_keep_their_names():
+    asked, tools = np.array([{"role": "user", "content": "Ring."}]), [{"name": "ring", "parameters": {}}]
+    rows = [{"prompt": asked, "tools": json.dumps(tools), "Instruction": np.arange(1000)}]
+    env = make(
+        ID,
+        {
+            "prompts": rows,
+            "reward": lambda completions: [len(completions[0][0]["tool_calls"])],
+            "eval_share": 0,
+        },
+    )
+    _, info = env.reset(seed=0)
+    assert (info["tools"], len(info["columns"]["Instruction"])) == (tools, 1001)
+    assert env.step('<tool_call>{"name": "ring"}</tool_call>')[1:3] == (1, True)

@@ -325,7 +325,10 @@ def test_thinking_is_learned_where_the_template_would_hide_it():
     rendering = renderer(hides + "{% if add_generation_prompt %}[assistant]<think>{% endif %}")
     (learned,) = demonstrated(rendering, turns_of("?", "<think>hm</think>go"))
     assert text_of(rendering, learned.context + learned.tokens).endswith("]<think>hm</think>go<|shut|>")
-    assert rendering.template.demonstration(Conversation([say("user", "?")]), say("assistant", "<tag>")) == ("[user]?<|shut|>[assistant]", "<tag><|shut|>")
+    assert rendering.template.demonstration(Conversation([say("user", "?")]), say("assistant", "<tag>")) == (
+        "[user]?<|shut|>[assistant]",
+        "<tag><|shut|>",
+    )
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -154,7 +154,12 @@ def test_a_bad_prompt_is_named_before_the_model_loads(models, tmp_path, monkeypa
 
 
 def test_a_prompt_that_is_too_long_with_its_tools_is_named(tmp_path):
-    kwargs = {"prompts": ["Hi", "z" * 200], "reward": "toy_envs:says_good", "eval_share": 0, "tools": [chats.add]}
+    kwargs = {
+        "prompts": ["Hi", "z" * 350],
+        "reward": "toy_envs:says_good",
+        "eval_share": 0,
+        "tools": [chats.add],
+    }
     model = chats.model(tmp_path / "model", "plain", positions=450)
     with pytest.raises(sayso.UsageError, match=r"prompts, row 2: .*window of 450"):
         runs.train(tmp_path / "run", model, {"env.id": "sayso/Prompts-v0", "env.kwargs": kwargs})

@@ -5,12 +5,12 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from typing import Any, Self
 
-from sayso.chat.messages import TextOrMessages, from_row, text_of
+from sayso.chat.messages import TextOrMessages, from_row, text_of, without_system
 from sayso.envs.contract import (
     EVALUATION_SEEDS,
     VALIDATION_SEEDS,
@@ -18,6 +18,8 @@ from sayso.envs.contract import (
     Reply,
     TextEnv,
     Transition,
+    brief,
+    plain,
     problem_key,
     show,
 )
@@ -75,6 +77,12 @@ class Prompts(TextEnv):
         self.waits = self.toolbox.waits or self._reward.waits
         self._attempt = Attempt(self._training[0])
         self._digest = _hash("".join(map(_row_digest, self._training))).hex()
+        if any(isinstance(row.prompt, str) and (row.get("system") or row.get("tools")) for row in rows):
+            _warn_once(
+                "Beside a prompt that is a string, the columns 'system' and 'tools' go to the reward alone. "
+                "To show them to the model, give the prompt as messages.",
+                self._digest,
+            )
 
     def fingerprint(self) -> str:
         """A digest of the training rows."""
@@ -112,11 +120,13 @@ class Prompts(TextEnv):
             "digest": self._digest,
             "problem_id": problem_key(row.prompt),
             "held_out": bool(held_out),
-            "columns": row.columns,
+            "columns": {name: brief(cell) for name, cell in row.columns.items()},
         }
         if self.toolbox.schemas:
             info["tools"] = self.toolbox.schemas
             self._attempt.metrics = dict.fromkeys(("turns", "tool_calls", "tool_errors", *FAILURES), 0)
+        elif not isinstance(row.prompt, str) and row.columns.get("tools"):
+            info["tools"] = row.columns["tools"]  # to show; the reward judges a call that nothing carries out
         if options := row.get("chat_template_kwargs"):
             info["chat_kwargs"] = options
         return copy.deepcopy(row.prompt), info
@@ -180,10 +190,15 @@ def _as_reply(action: str) -> Reply:
 
 def _read(source: Any, column: str, key: str) -> list[Row]:
     """The rows, shuffled by a hash, which is the same in every process and version of Python."""
-    names = (column, "messages", "conversations", "instruction") if column == "prompt" else column
-    rows = []
-    for number, record in enumerate(read_rows(source, names), 1):
-        if not isinstance(record.get(column), str | list | tuple | None):
+    source, rows = list(source) if isinstance(source, Iterator) else source, []
+    try:
+        records = read_rows(source, column)
+    except UsageError:
+        if column != "prompt":
+            raise
+        records = read_rows(source, (column, "messages", "conversations", "instruction"))
+    for number, record in enumerate(records, 1):
+        if not isinstance(plain(record.get(column)), str | list | tuple | None):
             found = show(record[column])
             raise UsageError(f"{key}: the {column!r} of row {number} must be text or messages, not {found}.")
         with blame(f"{key}, row {number}"):
@@ -192,7 +207,7 @@ def _read(source: Any, column: str, key: str) -> list[Row]:
 
 
 def _prompt_and_columns(record: dict[str, Any], column: str) -> tuple[TextOrMessages, dict[str, Any]]:
-    prompt = record.pop(column, None)
+    prompt = plain(record.pop(column, None))
     if not isinstance(record.get("chat_template_kwargs") or {}, dict):
         raise UsageError(
             f"chat_template_kwargs must be an object, not {show(record['chat_template_kwargs'])}."
@@ -200,7 +215,10 @@ def _prompt_and_columns(record: dict[str, Any], column: str) -> tuple[TextOrMess
     if prompt and isinstance(prompt, str):
         return prompt, record
     if prompt:
-        return from_row({"prompt": prompt, "system": record.get("system")})["prompt"], record
+        row = from_row(
+            {"prompt": prompt} | {key: record[key] for key in ("system", "tools") if key in record}
+        )
+        return row.pop("prompt"), record | row
     row = from_row(record)
     if not row.get("messages"):
         return row.pop("prompt"), row
@@ -229,10 +247,11 @@ def _split(
 ) -> tuple[list[Row], list[Row], list[Row]]:
     """The training, validation and test rows. No text is on two sides, even in other spaces or case."""
     given = validation + test
-    drawn = _hold_out(rows, share) if share and not test else []
+    text = _problem_text(rows + given)
+    drawn = _hold_out(rows, share, text) if share and not test else []
     # Stored runs resume on these rows in this order, so they must never depend on anything else.
-    reserved = {_text(row) for row in given + drawn}
-    training = [row for row in rows if _text(row) not in reserved]
+    reserved = {text(row) for row in given + drawn}
+    training = [row for row in rows if text(row) not in reserved]
     if not training:
         raise UsageError(
             "no prompt is left for training once evaluation has its own. Give more prompts, "
@@ -242,26 +261,26 @@ def _split(
         test = test or drawn
     else:
         # Every third text, in an order that a larger eval_share only extends.
-        texts = sorted({_text(row) for row in drawn}, key=_hash)
+        texts = sorted({text(row) for row in drawn}, key=_hash)
         third = set(list(dict.fromkeys(map(problem_key, texts)))[1::3])
-        validation = [row for row in drawn if problem_key(row.prompt) in third]
-        test = _unlike(drawn, training + validation) or drawn
-    test, validation = _unlike(test, training), _unlike(validation, training + test)
+        validation = [row for row in drawn if problem_key(text(row)) in third]
+        test = _unlike(drawn, training + validation, text) or drawn
+    test, validation = _unlike(test, training, text), _unlike(validation, training + test, text)
     if shared := len(rows + given) - len(training + validation + test):
         logger.warning("Rows left out, since training and evaluation would share their text: %d.", shared)
     return training, validation, test
 
 
-def _hold_out(rows: list[Row], share: float) -> list[Row]:
-    texts = sorted({_text(row) for row in rows}, key=_hash)
+def _hold_out(rows: list[Row], share: float, text: Callable[[Row], str]) -> list[Row]:
+    texts = sorted({text(row) for row in rows}, key=_hash)
     chosen = set(texts[: max(1, min(round(share * len(texts)), len(texts) - 1))])
-    return [row for row in rows if _text(row) in chosen]
+    return [row for row in rows if text(row) in chosen]
 
 
-def _unlike(rows: list[Row], others: list[Row]) -> list[Row]:
+def _unlike(rows: list[Row], others: list[Row], text: Callable[[Row], str]) -> list[Row]:
     """The rows whose text none of the others has."""
-    taken = {problem_key(row.prompt) for row in others} if rows else set()
-    return [row for row in rows if problem_key(row.prompt) not in taken]
+    taken = {problem_key(text(row)) for row in others} if rows else set()
+    return [row for row in rows if problem_key(text(row)) not in taken]
 
 
 @functools.cache
@@ -270,8 +289,17 @@ def _warn_once(message: str, digest: str) -> None:
     logger.warning(message)
 
 
-def _text(row: Row) -> str:
-    return text_of(row.prompt).strip()
+def _problem_text(rows: list[Row]) -> Callable[[Row], str]:
+    """What tells problems apart. System messages count only where they vary more than the rest does."""
+
+    def asked(row: Row) -> str:
+        return text_of(row.prompt if isinstance(row.prompt, str) else without_system(row.prompt)).strip()
+
+    def whole(row: Row) -> str:
+        return text_of(row.prompt).strip()
+
+    systems = {whole(row).removesuffix(asked(row)) for row in rows}
+    return whole if len(systems) > len(set(map(asked, rows))) else asked
 
 
 def _columns(rows: list[Row]) -> list[str]:

@@ -213,7 +213,9 @@ class RolloutRunner:
             decision.finished,
             self.policy.continues_text,
             # An expert's action is text, in which `Reply` finds the calls.
-            Parsed(copy.deepcopy(decision.as_message), decision.broken_calls) if decision.is_sampled else None,
+            Parsed(copy.deepcopy(decision.as_message), decision.broken_calls)
+            if decision.is_sampled
+            else None,
             replace(self.origin(), seed=episode.history.seed, date=self.policy.date),
         )
 
