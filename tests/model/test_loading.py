@@ -6,10 +6,12 @@ import families
 import huggingface_hub
 import oracle
 import pytest
+import runs
 import tiny
 import torch
 import transformers
 
+import sayso
 from sayso import UsageError
 from sayso.model import ValueHead, check_source, devices, load, loading
 
@@ -200,6 +202,14 @@ def test_a_revision_is_loaded_and_its_adapter_remembers_it(offline_hub, tmp_path
         load(tmp_path / "adapter", revision="v1")
     with pytest.raises(UsageError, match=r"own/model@v2.*HF_HUB_OFFLINE"):
         load("own/model", revision="v2")
+
+
+@pytest.mark.slow
+def test_a_run_starts_from_its_revision(offline_hub, tmp_path, tok, no_report):
+    settings = {"model.revision": "v1", "model.layout": "rows", "model.cache_mb": 0, "model.train_blocks": 1}
+    lm = sayso.load(runs.train(tmp_path / "run", "own/model", settings, {"updates": 1}))
+    assert torch.equal(lm.model.transformer.wte.weight, tiny.gpt2(tok, 1).transformer.wte.weight)
+    assert (lm.layout, lm.cache_mb) == ("rows", 0)
 
 
 @pytest.mark.slow

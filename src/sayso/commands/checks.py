@@ -67,10 +67,11 @@ def _check_playing(config: Config, envs: EnvBatch, *, expert: bool) -> View:
         return view
     if model.pretrained == "embeddings" and (model.quantize or RunFolder(model.name).exists()):
         raise UsageError("model.pretrained=embeddings takes neither model.quantize nor a run as model.name")
-    if starting_run(config) is None:
-        from sayso.model import check_source
+    from sayso.model import hub
 
-        check_source(config.model.name, trust_remote_code=config.model.trust_remote_code)
+    source = hub.at_revision(model.name, model.revision)
+    if starting_run(config) is None:
+        hub.check_source(source, trust_remote_code=config.model.trust_remote_code)
     if config.model.adapter and not os.path.isdir(config.model.adapter):
         raise UsageError(f"model.adapter: there is no folder {config.model.adapter}")
 

@@ -46,10 +46,11 @@ def export(
 
 
 def _check_adapter(run: str | os.PathLike[str], config: Config) -> None:
-    from sayso.model.hub import adapter_base
+    from sayso.model.hub import adapter_base, at_revision
 
     model, from_run = config.model, starting_run(config) is not None
-    if not (model.lora or model.adapter or (not from_run and adapter_base(model.name))):
+    source = at_revision(model.name, model.revision)
+    if not (model.lora or model.adapter or (not from_run and adapter_base(source))):
         raise UsageError(f"{run} trained no adapter. Export the whole model instead.")
     # PEFT would silently put the adapter on other weights than those that it was trained on.
     if from_run or model.pretrained is not True:

@@ -32,14 +32,14 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 INCIDENTAL = (
     *("output", "updates", "workers", "checkpoint", "eval", "distributed", "log"),
     *("model.device", "model.token_budget", "model.gradient_checkpointing", "env.parallel"),
-    *("env.concurrency", "rollout.max_gap"),
+    *("model.cache_mb", "model.layout", "env.concurrency", "rollout.max_gap"),
 )
 # The sections that have `kwargs`, each with its key that names what takes them.
 CALLED = {"env": "id", "algorithm": "name"}
 
 PATHS = ("model.name", "model.adapter", "data.path", "data.eval_path")
 # A command line's value for these is taken as typed. YAML would cut it at a # and read 010 as 8.
-_TEXTS = ("output", *PATHS, "prompt.template", "prompt.system")
+_TEXTS = ("output", *PATHS, "model.revision", "prompt.template", "prompt.system")
 
 
 class _Loader(yaml.SafeLoader):

@@ -37,6 +37,7 @@ class LoraConfig(Section):
 
 class ModelConfig(Section):
     name: Text = "google/flan-t5-small"
+    revision: Text | None = None
     checkpoint: Literal["last", "best"] | Natural = "last"  # of a run that `name` names
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     device: str | int | list[str | int] = "auto"
@@ -50,6 +51,8 @@ class ModelConfig(Section):
     gradient_checkpointing: bool = False
     pretrained: bool | Literal["embeddings"] = True
     token_budget: Count | None = None
+    cache_mb: Natural | None = None
+    layout: Literal["tree", "shared_encoder", "rows"] | None = None
     trust_remote_code: bool = False
 
 

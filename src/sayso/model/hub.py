@@ -50,13 +50,14 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
     return "we will NOT tie them" not in record.getMessage()
 
 
-def at_revision(name: Name, revision: str | None) -> Name:
+def at_revision(name: Name, revision: str | None) -> str:
     """A hub name with its branch, tag or commit, as "name@revision", which all functions here take."""
+    name = os.fspath(name)
     if revision is None:
         return name
     if os.path.isdir(name):
-        raise UsageError(f"revision is for a model on the hub, but {os.fspath(name)!r} is a folder.")
-    return f"{os.fspath(name)}@{revision}"
+        raise UsageError(f"revision is for a model on the hub, but {name!r} is a folder.")
+    return f"{name}@{revision}"
 
 
 def locate(name: Name) -> tuple[str, str | None]:
@@ -91,7 +92,7 @@ def adapter_base(name: Name) -> str | None:
     if file and not base:
         raise UsageError(f"The adapter {name!r} names no base model. Give the model, and this as adapter.")
     if base:
-        return base if os.path.isdir(base) else os.fspath(at_revision(base, config.get("revision")))
+        return base if os.path.isdir(base) else at_revision(base, config.get("revision"))
     cause = "no such folder or hub model has a config.json, or the hub cannot be reached"
     if os.path.isdir(name):
         cause = "the folder has no config.json"

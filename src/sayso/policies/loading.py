@@ -10,7 +10,7 @@ from sayso.config.schema import Config, ModelConfig
 from sayso.distributed.group import Group
 from sayso.distributed.parallel import load_parallel
 from sayso.model import LanguageModel, ValueHead
-from sayso.model.hub import read_model
+from sayso.model.hub import at_revision, read_model
 from sayso.policies.base import seeded
 
 
@@ -51,8 +51,9 @@ def glam_head(inputs: int, outputs: int) -> nn.Sequential:
 @torch.no_grad()
 def _with_pretrained_embeddings(settings: ModelConfig) -> dict[str, Any]:
     """`load`'s arguments for a model whose weights are random, except for its token embeddings."""
+    name = at_revision(settings.name, settings.revision)
     new, trained = (
-        read_model(settings.name, torch.float32, pretrained, settings.trust_remote_code)
+        read_model(name, torch.float32, pretrained, settings.trust_remote_code)
         for pretrained in (False, True)
     )
     if trained.get_output_embeddings().weight is not trained.get_input_embeddings().weight:
@@ -61,4 +62,4 @@ def _with_pretrained_embeddings(settings: ModelConfig) -> dict[str, Any]:
         head.weight = nn.Parameter(torch.empty_like(head.weight))
         head.reset_parameters()
     new.get_input_embeddings().weight.copy_(trained.get_input_embeddings().weight)
-    return {"model": new, "tokenizer": settings.name, "pretrained": True}
+    return {"model": new, "tokenizer": name, "pretrained": True, "revision": None}

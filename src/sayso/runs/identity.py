@@ -204,9 +204,10 @@ def model_digests(config: Config, start: RunFolder | None) -> Digests:
     model = config.model
     while start and start.exists():
         model, start = loading.apply(start.settings(), []).model, start.start
-    base = hub.adapter_base(model.name)
-    homes = [name for name in (model.adapter, model.name, base) if name]
-    weighted = homes if model.pretrained else [name for name in (model.adapter, base and model.name) if name]
+    source = hub.at_revision(model.name, model.revision)
+    base = hub.adapter_base(source)
+    homes = [name for name in (model.adapter, source, base) if name]
+    weighted = homes if model.pretrained else [name for name in (model.adapter, base and source) if name]
     digests = {"the starting weights": digest(repr([_weights_digests(name) for name in weighted]))}
     digests["the model's config.json"] = digest(
         json.dumps([_settings(name) for name in homes], sort_keys=True)
@@ -227,10 +228,10 @@ def model_digests(config: Config, start: RunFolder | None) -> Digests:
 
 def _settings(name: str) -> dict[str, Any]:
     """What a model's or an adapter's config files say about the network, and about the end of a reply."""
-    from sayso.model.hub import reading
+    from sayso.model.hub import find, reading
 
     def read(file: str) -> dict[str, Any]:
-        return json.loads(Path(path).read_bytes()) if (path := _model_file(name, file)) else {}
+        return json.loads(Path(path).read_bytes()) if (path := find(name, file)) else {}
 
     with reading("model", name):
         settings = read("config.json") | read("adapter_config.json")
@@ -240,9 +241,7 @@ def _settings(name: str) -> dict[str, Any]:
 
 def _weights_digests(name: str) -> list[str]:
     """The SHA-256 of each file of weights that loading a model or an adapter would read."""
-    from transformers.utils import cached_file
-
-    from sayso.model.hub import reading
+    from sayso.model.hub import find, reading
 
     def sha256(path: str) -> str:
         file = Path(path).resolve()  # the hub's cache names a large file by this very digest
@@ -250,18 +249,12 @@ def _weights_digests(name: str) -> list[str]:
 
     with reading("model", name):
         for file in ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin"):
-            if path := _model_file(name, file):
+            if path := find(name, file):
                 return [sha256(path)]
-            if index := _model_file(name, f"{file}.index.json"):
+            if index := find(name, f"{file}.index.json"):
                 shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-                return [sha256(cached_file(name, shard)) for shard in shards]
+                return [sha256(find(name, shard) or shard) for shard in shards]
     return []
-
-
-def _model_file(name: str, file: str) -> str | None:
-    from transformers.utils import cached_file
-
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
 def _listing(names: list[str]) -> str:
