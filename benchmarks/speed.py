@@ -1,7 +1,7 @@
 """Scoring, updating and sampling beside plain transformers, in float32 on a CPU.
 
     python benchmarks/speed.py [score] [update] [history] [sample] [scaling] [precision] [shortcuts]
-        [--rounds N]
+        [compiled] [--rounds N]
 
 Both sides are warm and take turns, each call gets new prompts, and no stored result answers.
 """
@@ -304,9 +304,27 @@ def shortcuts(rounds):
         compare(f"Score without {label}", switch(lambda number, *_: ours(number)), ours, rounds)
 
 
+def compiled(rounds):
+    """Compiles the norms and feed-forward layers. Attention's tiles change with every pass."""
+    plain, fused = policy(T5), policy(T5)
+    fused.network.runner._kernels = []  # each pass would replace these forwards, and cause a new trace
+    for module in fused.model.modules():
+        if type(module).__name__.endswith(("LayerNorm", "ActDense")):
+            module.compile(dynamic=True)
+
+    def step(lm, number):
+        lm.backward(prompts(number, 4), ACTIONS, mean_score)
+        lm.model.zero_grad()
+
+    waited = seconds(step, fused, 0)
+    times = [[seconds(step, lm, number) for lm in (plain, fused)] for number in range(rounds + 1)][1:]
+    ratio = statistics.median(a / b for a, b in times)
+    return f"Compiled, flan-t5-small's gradient is {ratio:.2f} times as fast. The first took {waited:.0f} s."
+
+
 def main():
     suites = {
-        suite.__name__: suite for suite in (score, update, history, sample, scaling, precision, shortcuts)
+        suite.__name__: suite for suite in (score, update, history, sample, scaling, precision, shortcuts, compiled)
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

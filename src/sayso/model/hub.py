@@ -143,7 +143,8 @@ def read_model(
                 f"Cannot load the model {os.fspath(name)!r}: it has no model.safetensors. "
                 "Pickled weights (pytorch_model.bin) are read only with trust_remote_code=True."
             )
-        return read(auto_class(config), name, **options)
+        # transformers would fetch kernels from the hub, and choose some that have no backward pass.
+        return read(auto_class(config), name, use_kernels=False, **options)
 
 
 def has_tokenizer(name: Name) -> bool:

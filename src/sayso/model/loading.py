@@ -82,6 +82,8 @@ def load(
         model = _read(
             model, precision, targets, bool(lora or adapter), quantize, pretrained, trust_remote_code
         )
+    elif targets[0].type != "cpu" and getattr(model, "use_kernels", False):
+        model.reset_kernels()  # in eval mode, transformers chooses hub kernels that may have no backward pass
     if train_blocks is not None:
         adapters.check_blocks(ModelParts(model), train_blocks)  # before a user's model is changed
     with ExitStack() as stack:
