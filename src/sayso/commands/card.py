@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from sayso.envs.contract import View
+from sayso.model.hub import auto_class
 from sayso.policies.language import LanguagePolicy
 from sayso.runs.source import POLICY_FILE, ModelSource
 from sayso.types import History
@@ -108,7 +109,9 @@ def _with_sayso(view: View) -> list[str]:
 
 def _with_transformers(view: View, adapter: bool, agent: LanguagePolicy) -> list[str]:
     is_seq2seq = agent.lm.is_encoder_decoder
-    loader = f"Auto{'Peft' if adapter else ''}ModelFor{'Seq2SeqLM' if is_seq2seq else 'CausalLM'}"
+    loader = auto_class(agent.lm.network.model_parts.base.config).__name__
+    if adapter:  # PEFT has no class of its own for a multimodal model
+        loader = "AutoPeftModel" + loader.removeprefix("AutoModel").removesuffix("ForImageTextToText")
     imports = [f"from peft import {loader}"] if adapter else []
     imports.append(f"from transformers import {'' if adapter else f'{loader}, '}AutoTokenizer")
     lines = [*imports, "", f"model = {loader}.from_pretrained({FOLDER})"]
