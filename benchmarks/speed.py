@@ -324,7 +324,8 @@ def compiled(rounds):
 
 def main():
     suites = {
-        suite.__name__: suite for suite in (score, update, history, sample, scaling, precision, shortcuts, compiled)
+        suite.__name__: suite
+        for suite in (score, update, history, sample, scaling, precision, shortcuts, compiled)
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
