@@ -74,8 +74,8 @@ def test_rounding_noise_is_no_trend_but_a_small_number_is(tmp_path):
         line |= {"first_ratio_error": at * 1.85e-6, "loss": -at * 1e-9, "kl_weight": 0.1 + at * 1e-9}
         line |= {"lr": at * 1e-7, "env/drift": at * 1e-9, "ratio_error": at * 1e-3}
     page = write_report([write_run(tmp_path / "run", metrics)])
-    assert charted(page) == ["return", "env/drift", "lr", "ratio_error"]
-    assert words(page, "curves").endswith("rounding: first_ratio_error 0 , loss 0 , kl_weight 0.100 .")
+    assert charted(page) == ["return", "env/drift", "ratio_error", "lr"]
+    assert words(page, "curves").endswith("rounding: loss 0 , first_ratio_error 0 , kl_weight 0.100 .")
     ranges = {chart["name"]: chart["range"] for chart in data(page)["charts"]}
     assert (ranges["ratio_error"], ranges["return"]) == ([0, 0.05], pytest.approx([0.1999, 0.2001]))
 

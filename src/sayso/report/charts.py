@@ -13,48 +13,50 @@ from sayso.report.comparison import Experiment
 from sayso.report.results import SCORES, Split, evaluated
 from sayso.report.runs import Run, mean_of
 
+# What each metric shows, or each family of them. The charts come in this order.
 CAPTIONS = {
     "success": "The share of episodes that succeeded.",
     "return": "The mean sum of an episode's rewards.",
     "accuracy": "The share of pairs in which the chosen reply scores higher.",
     "margin": "How far the chosen reply scores above the rejected one.",
-    "loss": "What the optimiser minimises. In RL it need not fall.",
-    "entropy": "How undecided the policy is, in nats a move. Near 0, it stops exploring.",
-    "kl": "How far the policy has moved from the reference, in nats an action.",
-    "kl_weight": "The weight of the KL penalty.",
-    "lr": "The learning rate.",
-    "grad_norm": "The length of the gradient, before clipping.",
-    "return_std": "The spread of the returns within an update.",
-    "flat_groups": "The share of groups whose returns are all equal, and teach nothing.",
-    "mixed_groups": "The share of groups whose members start from different problems.",
-    "reply_tokens": "The mean length of a reply, in tokens.",
-    "cut_share": "The share of replies that the length limit cut.",
-    "clip_share": "The share of moves whose ratio left the clipping range.",
-    "ratio_error": "How far an update changes a move's probability: the mean of |ratio − 1|.",
-    "first_ratio_error": "The mean of |ratio − 1| before the first optimiser step. It should be 0.",
-    "value_error": "The critic's mean squared error.",
-    "explained_variance": "How much of the returns' variance the critic explains. 1 is all.",
-    "importance_error": "The mean of |w − 1|, where w is the trainer's probability over the actor's.",
-    "importance_clip_share": "The share of moves whose importance weight was capped.",
-    "policy_lag": "How many updates old the acting weights were.",
-    "server_gap": "The mean gap between the server's log-probabilities and the trainer's.",
-    "server_gap_max": "The largest gap between the server's log-probabilities and the trainer's.",
-    "chosen_reward": "The mean score of the chosen replies.",
-    "rejected_reward": "The mean score of the rejected replies.",
     "reward/": "The mean of this reward, before weighting, where it applied.",
     "env/": "The mean of what the environment reports under this name.",
+    "env/turns": "The mean number of replies in an episode.",
     "env/tool_calls": "The mean number of tool calls in an episode.",
     "env/tool_errors": "The mean number of calls in an episode that were broken, unknown or failed.",
-    "env/turns": "The mean number of replies in an episode.",
     "env/broken_calls": "The mean number of calls in an episode that could not be read.",
     "env/unknown_tools": "The mean number of calls in an episode that named no tool on offer.",
     "env/tool_exceptions": "The mean number of calls in an episode whose tool raised an error.",
     "env/tool_timeouts": "The mean number of calls in an episode that ran out of time.",
+    "chosen_reward": "The mean score of the chosen replies.",
+    "rejected_reward": "The mean score of the rejected replies.",
+    "reply_tokens": "The mean length of a reply, in tokens.",
+    "cut_share": "The share of replies that the length limit cut.",
+    "entropy": "How undecided the policy is, in nats a move. Near 0, it stops exploring.",
+    "kl": "How far the policy has moved from the reference, in nats an action.",
+    "flat_groups": "The share of groups whose returns are all equal, and teach nothing.",
+    "mixed_groups": "The share of groups whose members start from different problems.",
+    "return_std": "The spread of the returns within an update.",
+    "loss": "What the optimiser minimises. In RL it need not fall.",
     "q_loss": "The Q heads' error against their targets.",
     "v_loss": "The value head's expectile error against the Q values.",
     "cql_loss": "The conservative term, which holds down tokens that the data lacks.",
     "awac_loss": "Imitation of the data's tokens, weighted by their advantage.",
     "q_value": "The mean Q value of the actions that were replayed.",
+    "explained_variance": "How much of the returns' variance the critic explains. 1 is all.",
+    "value_error": "The critic's mean squared error.",
+    "grad_norm": "The length of the gradient, before clipping.",
+    "clip_share": "The share of moves whose ratio left the clipping range.",
+    "ratio_error": "How far an update changes a move's probability: the mean of |ratio − 1|.",
+    "first_ratio_error": "The mean of |ratio − 1| before the first optimiser step. It should be 0.",
+    "importance_error": "The mean of |w − 1|, where w is the trainer's probability over the actor's.",
+    "importance_clip_share": "The share of moves whose importance weight was capped.",
+    "policy_lag": "How many updates old the acting weights were.",
+    "server_gap": "The mean gap between the server's log-probabilities and the trainer's.",
+    "server_gap_max": "The largest gap between the server's log-probabilities and the trainer's.",
+    "kl_weight": "The weight of the KL penalty.",
+    "lr": "The learning rate.",
+    "": "A statistic of the algorithm's own, as a mean over the update.",
 }
 # The least that the axis of these metrics spans. They are differences of numbers near 1, and so carry the
 # rounding errors of such numbers however small they are themselves.
@@ -155,16 +157,15 @@ def charts(experiments: Sequence[Experiment], ends: Mapping[Run, Sequence[int]])
             found += _chart(name, CAPTIONS[name], in_training(name) + series, True)
     others = [name for name in logged if name not in (*SCORES, *NOT_CHARTED) and not name.startswith("time_")]
     has_scores = any(name in logged for name in SCORES)
-    for name in sorted(others, key=lambda name: (name != "loss" or has_scores, "/" not in name)):
-        found += _chart(name, _caption(name), in_training(name), name == "loss" and not has_scores)
+    for name in sorted(others, key=lambda name: list(CAPTIONS).index(_caption_key(name))):
+        found += _chart(
+            name, CAPTIONS[_caption_key(name)], in_training(name), name == "loss" and not has_scores
+        )
     return found
 
 
-def _caption(name: str) -> str:
-    family = name[: name.find("/") + 1]
-    return CAPTIONS.get(name) or CAPTIONS.get(
-        family, "A statistic of the algorithm's own, as a mean over the update."
-    )
+def _caption_key(name: str) -> str:
+    return next(key for key in (name, name[: name.find("/") + 1], "") if key in CAPTIONS)
 
 
 def _chart(name: str, caption: str, series: list[Series], large: bool) -> list[Chart]:
