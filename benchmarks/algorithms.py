@@ -14,7 +14,7 @@ RANDOM = "policy.kind=random env.id=sayso/NamedDoor-v0 updates=2"
 for name in sys.argv[1:] or NAMES.split():
     success = []
     with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(sys.stderr):
-        settings = [*TASK.split(), f"algorithm.name={name}", "model.precision=float32"]
+        settings = [*TASK.split(), f"algorithm.name={name}", "model.precision=float32", "eval.curve=false"]
         last = UPDATES
         if name == "ilql":
             last *= 2  # its Q heads start from nothing
