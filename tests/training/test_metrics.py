@@ -97,3 +97,9 @@ def test_the_keys_for_watching_a_run(word_model, tmp_path):
     assert {key: line[key] for key in expected} == pytest.approx(expected)
     assert 0 < line["flat_groups"] < 1
     assert 0 < line["cut_share"] < 1
+
+
+def test_whole_episodes_serve_the_curve_once_cloning_is_over(gpt2_folder, tmp_path):
+    settings = {"env.kwargs.rooms": 2, "algorithm": {"name": "grpo", "clone_updates": 1}, "updates": 3}
+    lines = runs.metrics(runs.train(tmp_path, gpt2_folder, settings))[1:]
+    assert [line["policy_return"] for line in lines] == [line["return"] for line in lines]

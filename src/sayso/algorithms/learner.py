@@ -86,14 +86,15 @@ class PolicyLearner(Learner):
             return [[minibatch[place] for place in part] for part in parts]  # this worker's share
 
         def loss(numbers: list[int]) -> Loss:
-            outputs = self.policy.evaluate([steps[number] for number in numbers])
+            outputs = self.policy.evaluate([steps[number] for number in numbers])  # the forward pass
             moves = _select(recorded, torch.cat([rows[number] for number in numbers]), outputs)
             return self._loss(moves, outputs, sampled)
 
         reports = []
         for minibatch in self.minibatches(episodes, update):
             with self.gradient_step() as gradient_step:
-                gradient_step.accumulate(partial(microbatches, minibatch), loss)  # forward and backward
+                # Each microbatch's loss and backward pass. If memory runs out, again with smaller ones.
+                gradient_step.accumulate(partial(microbatches, minibatch), loss)
             # On leaving, it has summed over the workers, divided, clipped and stepped.
             reports.append(gradient_step.stats)
 

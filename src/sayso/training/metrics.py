@@ -95,9 +95,8 @@ class LearningCurve:
         """The figures for the weights that played `batch`. `steps` counts training's, with the batch's."""
         if not batch.played:
             return {}
-        self.outlasted |= sum(len(episode.steps) for episode in batch.ended) != batch.steps or any(
-            episode.stop == "open" for episode in batch.played
-        )
+        is_whole = sum(len(episode.steps) for episode in batch.ended) == batch.steps
+        self.outlasted |= not expert_plays and (not is_whole or any(e.stop == "open" for e in batch.played))
         if not (self.outlasted or expert_plays):
             return _curve_point(batch.ended) if batch.ended else {}
         if not self.config.eval.curve or steps < self.due:
