@@ -81,7 +81,7 @@ def test_train_and_eval_on_an_environment_in_the_working_directory(gpt2_folder, 
     ]
     trained = sayso("train", "quickstart", *settings, cwd=tmp_path)
     assert trained.returncode == 0, trained.stderr
-    assert "update 2/2  steps 32  return 9.000" in trained.stdout
+    assert "update 1/2  steps 16  return 9.000" in trained.stdout  # of whole episodes, played for the curve
     assert "\x1b" not in trained.stdout
     (run,) = (tmp_path / "runs").iterdir()
     assert {"config.yaml", "episodes.jsonl", "checkpoints", "report.html"} <= {
