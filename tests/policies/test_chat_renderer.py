@@ -475,3 +475,10 @@ def test_a_reply_is_learned_up_to_the_token_that_closes_its_turn(ending, after, 
     assert [token in rendering.stop_tokens for token in decision.tokens].index(True) == len(
         decision.tokens
     ) - 1
+
+
+@pytest.mark.parametrize("history", ["all", 2])
+def test_without_a_template_every_system_message_is_text(history):
+    rendering, roles = renderer("plain", chat=False, history=history), ["system", "user", "assistant"] * 2
+    last = demonstrated(rendering, turns_of([], [say(role, f"[{at}]") for at, role in enumerate(roles)]))[-1]
+    assert re.findall(r"\d", text_of(rendering, last.context + last.tokens)) == list("012345")

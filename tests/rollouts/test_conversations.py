@@ -198,6 +198,14 @@ def test_calls_that_could_not_be_parsed_are_warned_of(tmp_path, caplog):
     assert "Give its tokenizer a response_template" in caplog.text
 
 
+@pytest.mark.slow
+def test_an_export_stops_at_the_templates_end_token(models, tmp_path):
+    run = sft(tmp_path, models["gemma"], [{"messages": TRACE, "tools": TOOLS}], "model.lora.rank=2")
+    exported = sayso.export(run, tmp_path / "export")
+    stops = json.loads((exported / "generation_config.json").read_text())["eos_token_id"]
+    assert AutoTokenizer.from_pretrained(exported).convert_ids_to_tokens(stops) == ["</s>", "<|shut|>"]
+
+
 def test_a_run_keeps_the_date_on_which_it_began(models, tmp_path, monkeypatch):
     def train(day, updates):
         clock = SimpleNamespace(date=SimpleNamespace(today=lambda: datetime.date(2031, 3, day)))

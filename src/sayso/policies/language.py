@@ -300,7 +300,10 @@ class LanguagePolicy(Policy):
 
     def for_export(self, adapter: bool) -> Any:
         """The model to save beside `lm.tokenizer`. The policy cannot be used afterwards."""
-        return self.lm.model if adapter else merged(self.lm.model)
+        model = self.lm.model if adapter else merged(self.lm.model)
+        if self.renderer.stop_tokens != self.lm.end_tokens:  # so that transformers stops at a turn's end too
+            model.generation_config.eos_token_id = list(self.renderer.stop_tokens)
+        return model
 
     def state(self) -> dict[str, Any]:
         return {"offsets": self.offsets, "date": self.date}

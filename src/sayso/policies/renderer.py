@@ -57,7 +57,7 @@ class Renderer:
         shown, steps = self.shown(history), history.steps
         if shown or self.lm.is_encoder_decoder or not steps:
             return self._afresh(history, candidates, shown)
-        last, view = steps[-1].decision, self._seen(history.view)
+        last, view = steps[-1].decision, filter_observation(_as_text(history.view), self.settings)
         # Append to the very ids that were sampled. Tokenising the whole text could change those.
         text = self.whole.next_turn(view, len(steps))
         kept = text.rstrip(" ")  # a tokenizer joins a space to the next word
@@ -153,10 +153,6 @@ class Renderer:
         ids, options = self.lm.encode(bare, list(candidates))
         return Context(text, tuple(ids), tuple(map(tuple, options)))
 
-    def _seen(self, view: View) -> View:
-        """A later view, in which a system message is text like any other."""
-        return filter_observation(replace(view, observation=text_of(view.prompt)), self.settings)
-
 
 def is_plain_text(history: History) -> bool:
     """Whether this is the empty prompt before a plain text of a data set."""
@@ -186,8 +182,14 @@ def _without_start(text: str, start: str) -> str:
 def last_turns(history: History, shown: int | None, settings: PromptConfig) -> tuple[list[View], list[str]]:
     """The last `shown` views as a prompt shows them, or all, and the actions between them."""
     steps = history.steps[max(len(history.steps) + 1 - shown, 0) :] if shown else history.steps
-    views = [filter_observation(view, settings) for view in (*(step.view for step in steps), history.view)]
+    first, seen = first_view(history), [*(step.view for step in steps), history.view]
+    views = [filter_observation(view if view is first else _as_text(view), settings) for view in seen]
     return views, [step.decision.action for step in steps]
+
+
+def _as_text(view: View) -> View:
+    """A later view, in which a system message is text like any other."""
+    return view if view.messages is None else replace(view, observation=text_of(view.messages))
 
 
 def filter_observation(view: View, settings: PromptConfig) -> View:

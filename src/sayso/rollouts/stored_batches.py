@@ -33,16 +33,16 @@ def batch_from_json(content: Json) -> Batch:
     """Read back what `batch_to_json` gave."""
 
     def step(stored: Json, decision: Decision) -> Step:
-        tupled: Json = {name: tuple(stored[name]) for name in ("token_rewards", "pieces")}
-        return Step(**stored | tupled | {"view": _view(stored["view"]), "decision": decision})
+        fields: Json = {name: tuple(stored[name]) for name in ("token_rewards", "pieces")}
+        fields |= {"view": _view(stored["view"]), "decision": decision}
+        return Step(**stored | fields)
 
     steps = list(map(step, content["steps"], decisions_from_json(content["decisions"])))
 
     def episode(stored: Json) -> Episode:
-        final_view = stored["final_view"] and _view(stored["final_view"])
-        return Episode(
-            **stored | {"steps": tuple(steps[n] for n in stored["steps"]), "final_view": final_view}
-        )
+        fields: Json = {"steps": tuple(steps[n] for n in stored["steps"])}
+        fields["final_view"] = stored["final_view"] and _view(stored["final_view"])
+        return Episode(**stored | fields)
 
     return Batch(**{name: list(map(episode, part)) for name, part in content["parts"].items()})
 
