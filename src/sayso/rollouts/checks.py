@@ -11,7 +11,6 @@ from sayso.chat.conversation import Conversation
 from sayso.chat.messages import Message, Schema, as_messages, content_of, is_begun
 from sayso.chat.replies import ReplyParser
 from sayso.chat.template import ANSWER, MARK, ChatTemplate
-from sayso.config import loading
 from sayso.config.schema import LANGUAGE_KINDS, Config
 from sayso.envs.contract import Problem, view_of
 from sayso.errors import UsageError, blame
@@ -20,6 +19,7 @@ from sayso.policies.chat_renderer import uses_chat
 from sayso.policies.renderer import check_plain
 from sayso.rollouts.transcripts import Transcript
 from sayso.runs.folder import starting_run
+from sayso.runs.identity import first_model
 
 logger = logging.getLogger("sayso")
 
@@ -61,13 +61,11 @@ def check_conversations(
 
 def _chat_template(config: Config) -> ChatTemplate | None:
     """The template that the run's policy will use, if any."""
-    model, run = config.model, starting_run(config)
-    while run and run.exists():
-        model, run = loading.apply(run.settings(), []).model, run.start
-    trusted = config.model.trust_remote_code
-    is_encoder_decoder = hub.check_source(model.name, trust_remote_code=trusted).is_encoder_decoder
-    homes = filter(None, (model.adapter, model.name, hub.adapter_base(model.name)))
-    tokenizer = hub.read_tokenizer(next(filter(hub.has_tokenizer, homes), model.name), trusted)
+    model, trusted = first_model(config, starting_run(config)), config.model.trust_remote_code
+    source = hub.at_revision(model.name, model.revision)
+    is_encoder_decoder = hub.check_source(source, trust_remote_code=trusted).is_encoder_decoder
+    homes = filter(None, (model.adapter, source, hub.adapter_base(source)))
+    tokenizer = hub.read_tokenizer(next(filter(hub.has_tokenizer, homes), source), trusted)
     if not uses_chat(config, tokenizer, is_encoder_decoder):
         return None
     return ChatTemplate(tokenizer, datetime.date.today().isoformat(), config.prompt.chat_kwargs)

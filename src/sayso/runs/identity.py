@@ -13,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from sayso.config import loading
 from sayso.config.objects import leaves, record
-from sayso.config.schema import FORMAT, LANGUAGE_KINDS, Config
+from sayso.config.schema import FORMAT, LANGUAGE_KINDS, Config, ModelConfig
 from sayso.config.user_code import UserCode
 from sayso.config.values import digest
 from sayso.envs.batch import EnvBatch
@@ -195,15 +195,21 @@ def data_digests(config: Config) -> Digests:
     return digests
 
 
+def first_model(config: Config, start: RunFolder | None) -> ModelConfig:
+    """The settings of the model with which a chain of runs began, of which `start` is the last."""
+    model = config.model
+    while start and start.exists():
+        model, start = loading.apply(start.settings(), []).model, start.start
+    return model
+
+
 def model_digests(config: Config, start: RunFolder | None) -> Digests:
     """Digests of the starting model. Where `start` is a run, they are of the model that it began from."""
     if config.policy.kind not in LANGUAGE_KINDS:
         return {}
     from sayso.model import hub
 
-    model = config.model
-    while start and start.exists():
-        model, start = loading.apply(start.settings(), []).model, start.start
+    model = first_model(config, start)
     source = hub.at_revision(model.name, model.revision)
     base = hub.adapter_base(source)
     homes = [name for name in (model.adapter, source, base) if name]
