@@ -88,6 +88,29 @@ def test_hybrids_compute_a_context_once(family):
     assert distinct <= max(tokens.values()) <= 1.3 * distinct
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "mamba2"])
+def test_a_hybrid_goes_on_from_its_reply_and_trains_with_checkpointing(family):
+    lm = policy(family, gradient_checkpointing=True)
+    with lm.frozen():
+        replies = [sample.tokens for sample in lm.generate(PROMPTS[:1], 4, n=2, seed=0, end_tokens=[])[0]]
+        turns, counts = [[*PROMPTS[0], *reply, 8, 9] for reply in replies], fed_to(lm)
+        groups = lm.generate(turns, 2, seed=0, end_tokens=[])
+        assert counts == [6, 2]
+    assert_exact(lm, turns, groups)
+    oracle.assert_exact(lm, [PROMPTS[0], *turns], [replies] * 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "mamba2", "gpt_oss"])
+def test_sampling_with_frozen_16_bit_weights_is_close_to_scoring(family):
+    lm = load(families.build(family).bfloat16(), precision="bfloat16", lora={"rank": 1})
+    samples = [group[0] for group in lm.generate(PROMPTS, 4, seed=0, end_tokens=[])]
+    scored = lm.forward(PROMPTS, [[sample.tokens] for sample in samples]).token_logprobs
+    gaps = torch.cat([sample.logprobs - row[0] for sample, row in zip(samples, scored, strict=True)])
+    assert gaps.abs().median() < 0.02
+
+
 class CountingGpu(SimulatedGpus):
     transfers = 0
 

@@ -36,7 +36,7 @@ def failing(*numbers):
 
 
 @pytest.mark.parametrize("family", KINDS)
-@pytest.mark.parametrize("passes", [(1,), (3, 6)])
+@pytest.mark.parametrize("passes", [(1,), (3, 5, 7, 9, 11)])
 def test_running_out_in_sampling_changes_no_sample(family, passes):
     lm, hook = policy(family), failing(*passes)
 

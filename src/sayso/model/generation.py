@@ -39,7 +39,7 @@ class Generator:
         self._rows_in_use = 0
 
     def write(self, samples: Sequence[Sample]) -> list[Generation]:
-        layout, alone = self.network.layout, False
+        layout, failed_alone_at = self.network.layout, None
         while live := [sample for sample in samples if sample.reason is None]:
             self.network.largest_pass = self._rows_in_use = 0
             try:
@@ -53,11 +53,12 @@ class Generator:
             except Exception as error:
                 if not memory.ran_out(error):
                     raise
-                if alone or self.sharded:
-                    what = "one sample does not fit" if alone else "sampling with a sharded model"
+                written = sum(len(sample.tokens) for sample in samples)
+                if self.sharded or written == failed_alone_at:
+                    what = "sampling with a sharded model" if self.sharded else "one sample does not fit"
                     raise memory.does_not_fit(what) from error
             # A sample keeps its tokens, and goes on from them as from a prompt.
-            alone = self._rows_in_use <= 1
+            failed_alone_at = written if self._rows_in_use <= 1 else None
             self.most_rows = max(self._rows_in_use // 2, 1)
             self.budget = max(min(self.budget, self.network.largest_pass or self.budget) // 2, 1)
             log.warning("Out of memory in sampling. Going on with %d samples at a time.", self.most_rows)

@@ -18,9 +18,10 @@ from sayso.model.packing.kv_cache import KeyValues, KVCache, State
 from sayso.model.packing.packed import Packed
 from sayso.model.packing.recurrent import Mix
 from sayso.model.packing.step_attention import Arrays, Shape, StepAttention, StepInputs
-from sayso.model.packing.tiling import bucket, positions
+from sayso.model.packing.tiling import bucket, positions, power_of_two
 from sayso.model.packing.tree import Line, Tree
 
+_FEWEST_REPLAYED = 32  # rows or prompts
 _FIRST_LENGTH = 32  # of the rows' own keys; it doubles from there
 
 
@@ -145,7 +146,7 @@ class DecodeBatch:
         self._close(self.prompts, [*self.prompt_arrays.values(), *self.source_arrays.values()])
 
     def _close(self, places: list[Any], arrays: Sequence[Tensor]) -> None:
-        size = bucket(len(places) - places.count(None))
+        size = self._bucket(len(places) - places.count(None))
         moved = [index for index in range(size, len(places)) if places[index] is not None]
         if moved:
             index = self._tensor([moved, _occupy(places, [places[at] for at in moved])])
@@ -154,14 +155,18 @@ class DecodeBatch:
                 array[target] = array[source]
         del places[size:]
 
+    def _bucket(self, size: int) -> int:
+        # A GPU takes as long for one row as for many, while recording a graph takes as long as many steps.
+        return power_of_two(size, _FEWEST_REPLAYED) if self._graphs else bucket(size)
+
     def hidden(self, cache: KVCache | None) -> Tensor:
         """Feed each row's last token. The result has a hidden state for each place, and some for padding."""
         most = self.capacity
         longest = max(len(row.tokens) for row in self.rows if row)
         shape = Shape(
-            min(bucket(len(self.rows)), most.rows),
-            min(bucket(len(self.prompts)), most.prompts),
-            min(max(_FIRST_LENGTH, 1 << (longest - 1).bit_length()), most.new_tokens),
+            min(self._bucket(len(self.rows)), most.rows),
+            min(self._bucket(len(self.prompts)), most.prompts),
+            min(power_of_two(longest, _FIRST_LENGTH), most.new_tokens),
         )
         if shape.new_tokens > self.length:
             self._grow(shape.new_tokens)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from sayso.model.packing.kv_cache import State
 from sayso.model.packing.patching import patched
-from sayso.model.packing.tiling import bucket
+from sayso.model.packing.tiling import bucket, power_of_two
 
 LayerState = dict[tuple[str, int], Tensor]  # by kind and number; each is [rows, ...]
 Mix = Callable[[Tensor, LayerState], Tensor]  # runs [rows, tokens, size] on from a state, and updates that
@@ -39,7 +39,7 @@ def mixer_forward(
 
     def mix(inputs: Tensor, state: LayerState) -> Tensor:
         # Mamba2 pads every segment to a whole chunk, though any chunk size gives the same result.
-        enough = max(16, 1 << (inputs.shape[1] - 1).bit_length())
+        enough = power_of_two(inputs.shape[1], 16)
         with patched([(mixer, "chunk_size", enough)] if getattr(mixer, "chunk_size", 0) > enough else []):
             return forward(inputs, **kwargs | {"cache": _MixerCache(state)})
 

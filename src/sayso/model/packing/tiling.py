@@ -51,9 +51,14 @@ def positions(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)
 
 
+def power_of_two(size: int, least: int = 1) -> int:
+    """The next power of two that holds `size`."""
+    return max(1 << (size - 1).bit_length(), least)
+
+
 def bucket(size: int) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12, 16... that holds `size`."""
-    power = 1 << (size - 1).bit_length()
+    power = power_of_two(size)
     return power * 3 // 4 if size <= power * 3 // 4 else power
 
 
