@@ -90,7 +90,7 @@ def test_rounding_noise_is_no_trend_but_a_small_number_is(tmp_path):
             "On 32 held-out episodes, success went from 0.400 to 0.500, but the intervals overlap.",
         ),
         (evaluation(2, 0.4, problems=3), "On 32 held-out episodes of 3 problems, success stayed at 0.400."),
-        (evaluation(2, 0.8, held_out=False), "On training rows (none are held out), success rose"),
+        (evaluation(2, 0.8, held_out=False), "On training rows, not held-out ones, success rose"),
         (evaluation(2, 0.8, has_success=False), "On 32 held-out episodes, return rose"),
         (evaluation(2, 0.8, split="test"), "On 32 held-out episodes, success is 0.800."),
         (evaluation(3, 0.8), "On training's own problems"),  # of an update that the log has lost

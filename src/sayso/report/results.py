@@ -112,7 +112,7 @@ def problems_of(result: Result) -> str:
             else "training's own problems"
         )
     if not result.held_out:
-        return "training rows (none are held out)"
+        return "training rows, not held-out ones"
     if not result.episodes:  # version 0.1 did not say whether they were held out
         return "the problems of evaluation during training"
     text = counted(result.episodes, "held-out pair" if "accuracy" in result.scores else "held-out episode")
