@@ -1,7 +1,7 @@
 import pytest
 
 from sayso import UsageError
-from sayso.envs import final_answer
+from sayso.envs import final_answer, make
 
 
 def is_right(reply, answer):
@@ -65,6 +65,8 @@ def test_a_reply_that_lists_many_answers_is_right_for_only_one():
 
 
 @pytest.mark.parametrize("answer", [None, "", [42], float("nan"), r"\boxed{}"])
-def test_a_row_without_an_answer_is_refused(answer):
-    with pytest.raises(UsageError, match="column 'answer'"):
-        final_answer([""], [answer])
+@pytest.mark.parametrize("reward", ["sayso.envs:final_answer", [final_answer]])
+def test_a_row_without_an_answer_is_refused_before_any_reply(answer, reward):
+    rows = [{"prompt": "One?", "answer": 1}, {"prompt": "Two?", "answer": answer}]
+    with pytest.raises(UsageError, match=r"prompts, row 2: .* column 'answer'"):
+        make("sayso/Prompts-v0", {"prompts": rows, "reward": reward})

@@ -17,6 +17,7 @@ from sayso.config.loading import Override
 from sayso.config.schema import Config
 from sayso.envs.contract import VALIDATION_SEEDS, view_of
 from sayso.envs.factory import find_factory
+from sayso.envs.tasks import PREFIX
 from sayso.errors import SaysoError, UsageError
 from sayso.files import flatten
 from sayso.runs import identity
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from sayso.training.trainer import Trainer
 
 logger = logging.getLogger("sayso")
+
+_TASK_KEYS = ("env.id", "env.kwargs.tools")
 
 Recipe = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -76,22 +79,31 @@ def training_config(recipe: Recipe, overrides: Sequence[Override] = ()) -> Confi
     """The settings of a recipe or a run folder under the overrides, with the output folder named."""
     path = Path("recipe") if isinstance(recipe, Mapping) else loading.find_recipe(recipe)
     run = RunFolder(path.parent)
+    typed = dict(flatten(loading.combine(overrides)))
     if path.name == CONFIG and (os.path.isdir(str(recipe)) or run.checkpoints.updates()):
         config = given = _config_of_folder(run, overrides)
     else:
         base = loading.combine([recipe]) if isinstance(recipe, Mapping) else loading.read_yaml(path)
-        given = loading.apply(base, overrides)
+        unfit = {"data.path": None} if _demonstrations_are_unfit(dict(flatten(base)), typed) else {}
+        given = loading.apply(base, [unfit, *overrides])
         config = loading.with_env_defaults(given, find_factory(given.env.id))
-    # A recipe that starts by cloning also serves another environment, which may have no expert.
-    typed = dict(flatten(loading.combine(overrides)))
-    inherited = "env.id" in typed and "algorithm.clone_updates" not in typed
+    # A recipe that starts by cloning also serves another task, which may have no expert.
+    inherited = typed.keys() & _TASK_KEYS and "algorithm.clone_updates" not in typed
     if inherited and config.algorithm.clone_updates and not has_demonstrations(config):
-        message = "%s has no expert to clone, so algorithm.clone_updates is 0"
+        message = "%s has no expert to clone and you gave no data.path, so algorithm.clone_updates is 0"
         logger.warning(message, config.env.id)
         config = loading.replaced(config, "algorithm.clone_updates", 0)
     # An environment's default template is no part of the folder's name.
     named = loading.replaced(config, "prompt.template", given.prompt.template)
     return loading.replaced(config, "output", config.output or default_folder(path.stem, named))
+
+
+def _demonstrations_are_unfit(recipe: Mapping[str, Any], typed: Mapping[str, Any]) -> bool:
+    """Whether a recipe begins by cloning a built-in table, and the user has another task or skips that."""
+    if not (recipe.get("algorithm.clone_updates") and str(recipe.get("data.path")).startswith(PREFIX)):
+        return False
+    other_task = any(typed[key] != recipe.get(key) for key in typed.keys() & _TASK_KEYS)
+    return other_task or typed.get("algorithm.clone_updates") == 0
 
 
 def _config_of_folder(run: RunFolder, overrides: Sequence[Override]) -> Config:

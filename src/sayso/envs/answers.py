@@ -7,7 +7,8 @@ from decimal import Decimal
 from typing import Any
 
 from sayso.envs.contract import show
-from sayso.errors import UsageError
+from sayso.envs.rewards import Row
+from sayso.errors import UsageError, blame
 
 _MARKED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>([^<]*)</answer>")
 _LEAD_IN = re.compile(r"answer\**(?: is\b:?|:)|^####(?= *[-$\d])", re.IGNORECASE | re.MULTILINE)
@@ -29,12 +30,24 @@ def final_answer(replies: Sequence[str], answer: Sequence[Any]) -> list[dict[str
     return [{"reward": float(each), "success": each} for each in right]
 
 
+def check_answers(reward: Any, rows: Sequence[Row]) -> None:
+    """Where `env.kwargs.reward` has `final_answer`, refuse a row that it could not judge."""
+    rewards = reward if isinstance(reward, list | tuple) else [reward]
+    if final_answer in rewards or "sayso.envs:final_answer" in rewards:
+        for row in sorted(rows, key=lambda row: row.number):
+            with blame(f"{row.source}, row {row.number}"):
+                _expected(row.get("answer"))
+
+
 def _expected(answer: Any) -> str:
     if isinstance(answer, float) and math.isfinite(answer):
         answer = f"{Decimal(str(answer)):f}"  # without an exponent
     # The column may hold a worked solution.
     if not isinstance(answer, str | int) or not (expected := _statement(str(answer))):
-        raise UsageError(f"final_answer needs a number or text in the column 'answer', not {show(answer)}.")
+        raise UsageError(
+            f"the reward final_answer needs a number or text in the column 'answer', not {show(answer)}. "
+            "Add that, or give a reward of your own: env.kwargs.reward=module:function."
+        )
     return expected
 
 

@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from typing import Any, Self
 
 from sayso.chat.messages import TextOrMessages, from_row, text_of, without_system
+from sayso.envs.answers import check_answers
 from sayso.envs.contract import (
     EVALUATION_SEEDS,
     VALIDATION_SEEDS,
@@ -71,6 +72,7 @@ class Prompts(TextEnv):
             [] if validation_prompts is None else _read(validation_prompts, column, "validation_prompts")
         )
         self._training, self._validation, self._test = _split(rows, validation, test, eval_share)
+        check_answers(reward, rows + test + validation)
         self._reward = Rewards(reward, reward_weights, _columns(rows), self.toolbox.schemas)
         for given in filter(None, (test, validation)):
             self._reward.require(_columns(given), given[0].source)

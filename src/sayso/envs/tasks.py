@@ -35,7 +35,6 @@ _FACTS = (
     ("{} scored {} points.", "How many points did {} score?"),
     ("{} takes bus {}.", "Which bus does {} take?"),
 )
-# The first wording of each operation is the only one that the demonstrations show.
 _PROBLEMS = {
     "+": (
         "What is {a} + {b}?",
@@ -88,28 +87,28 @@ def _lookup_pair(generator: random.Random) -> Json:
     }
 
 
-def _operands(generator: random.Random) -> tuple[int, str, int]:
-    """Numbers too large for a small model to work out alone. Every result is a positive whole number."""
+def _problem(generator: random.Random) -> tuple[str, str]:
+    """A question, and the expression that answers it. Every result is a positive whole number."""
     sign = generator.choice(list(_PROBLEMS))
-    low, high = (100, 1000) if sign in "*/" else (1000, 50_000)
+    low, high = (100, 2000) if sign in "*/" else (1000, 50_000)  # too large for a small model alone
     a, b = generator.randrange(low, high), generator.randrange(low, high)
-    return {"-": a + b, "/": a * b}.get(sign, a), sign, b
+    a = {"-": a + b, "/": a * b}.get(sign, a)
+    question = generator.choice(_PROBLEMS[sign]).format(a=a, b=b, name=generator.choice(_NAMES))
+    return question, f"{a} {sign} {b}"
 
 
 def _arithmetic(generator: random.Random) -> Json:
-    a, sign, b = _operands(generator)
-    prompt = generator.choice(_PROBLEMS[sign]).format(a=a, b=b, name=generator.choice(_NAMES))
-    return {"prompt": prompt, "answer": int(calculator(f"{a} {sign} {b}"))}
+    question, expression = _problem(generator)
+    return {"prompt": question, "answer": int(calculator(expression))}
 
 
 def _demonstration(generator: random.Random) -> Json:
     from transformers.utils import get_json_schema
 
-    a, sign, b = _operands(generator)
-    expression = f"{a} {sign} {b}"
+    question, expression = _problem(generator)
     call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": expression}}}
     messages = [
-        {"role": "user", "content": _PROBLEMS[sign][0].format(a=a, b=b)},
+        {"role": "user", "content": question},
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "name": "calculator", "content": calculator(expression)},
         {"role": "assistant", "content": f"The answer is {calculator(expression)}."},
@@ -121,5 +120,5 @@ _TABLES: dict[str, tuple[Callable[[random.Random], Json], int]] = {
     "sayso:lookup": (_lookup, 3000),
     "sayso:lookup_pairs": (_lookup_pair, 2000),
     "sayso:arithmetic": (_arithmetic, 3000),
-    "sayso:calculator_demos": (_demonstration, 64),
+    "sayso:calculator_demos": (_demonstration, 240),
 }
