@@ -1,6 +1,6 @@
 """A `Caller`'s calls for a score and a value, beside the same calls on `sayso.load`, on GLAM's prompts.
 
-    python benchmarks/lamorel_heads.py MODEL [rl_script_args.rounds=3] [rl_script_args.prompts=16]
+    python benchmarks/lamorel_heads.py MODEL [rl_script_args.rounds=2] [rl_script_args.prompts=16]
 
 The sides are warm and take turns. A figure is the processor time of both of Lamorel's processes, as the
 median over the rounds of its ratio to that of `sayso.load`.
@@ -115,7 +115,7 @@ def main(config):
 
 def launch(model, *overrides):
     llm_args = {"model_path": model, "minibatch_size": 24, "pre_encode_inputs": True}
-    script = {"path": os.path.abspath(__file__), "rounds": 3, "prompts": 16}
+    script = {"path": os.path.abspath(__file__), "rounds": 2, "prompts": 16}
     with tempfile.TemporaryDirectory() as folder:
         config = {"lamorel_args": {"llm_args": llm_args, "log_level": "warning"}, "rl_script_args": script}
         OmegaConf.save(config, Path(folder, "config.yaml"))

@@ -53,6 +53,7 @@ trl:
       maybe_unpair_preference_dataset unpair_preference_dataset DDPOPipelineOutput DDPOSchedulerOutput
       DDPOStableDiffusionPipeline DefaultDDPOStableDiffusionPipeline
     trl.commands: DPOScriptArguments SFTScriptArguments TrlParser YamlConfigParser init_zero_verbose
+    trl.commands.cli: SUPPORTED_COMMANDS main
     trl.commands.cli_utils: >-
       ChatArguments DPOScriptArguments RewardScriptArguments SFTScriptArguments TrlParser YamlConfigParser
       init_zero_verbose
@@ -63,7 +64,7 @@ trl:
       stats_to_np top_k_top_p_filtering whiten
     trl.data_utils: >-
       apply_chat_template extract_prompt is_conversational maybe_apply_chat_template maybe_extract_prompt
-      maybe_unpair_preference_dataset unpair_preference_dataset
+      maybe_unpair_preference_dataset unpair_preference_dataset DatasetType
     trl.env_utils: strtobool
     trl.environment: TextEnvironment TextHistory
     trl.environment.base_environment: StringStoppingCriteria TextEnvironment TextHistory
@@ -86,8 +87,12 @@ trl:
     trl.models.modeling_base: GeometricMixtureWrapper LAYER_PATTERNS PreTrainedModelWrapper create_reference_model
     trl.models.modeling_sd_base: >-
       DDPOPipelineOutput DDPOSchedulerOutput DDPOStableDiffusionPipeline DefaultDDPOStableDiffusionPipeline
+      pipeline_step pipeline_step_with_grad scheduler_step
     trl.models.modeling_value_head: >-
       AutoModelForCausalLMWithValueHead AutoModelForSeq2SeqLMWithValueHead PreTrainedModelWrapper ValueHead
+    trl.models.sd_utils: >-
+      DIFFUSERS_OLD_TO_DIFFUSERS DIFFUSERS_STATE_DICT_MAPPINGS KEYS_TO_ALWAYS_REPLACE PEFT_TO_DIFFUSERS
+      StateDictType convert_state_dict convert_state_dict_to_diffusers
     trl.models.utils: >-
       ChatMlSpecialTokens FORMAT_MAPPING SUPPORTED_ARCHITECTURES add_hooks get_all_parameters iter_params
       remove_hooks setup_chat_format unwrap_model_for_generation
@@ -102,15 +107,15 @@ trl:
       OpenAIPairwiseJudge PairRMJudge RandomPairwiseJudge RandomRankJudge LogCompletionsCallback
       RichProgressCallback SyncRefModelCallback WinRateCallback
     trl.trainer.alignprop_config: AlignPropConfig
-    trl.trainer.alignprop_trainer: AlignPropTrainer
+    trl.trainer.alignprop_trainer: AlignPropTrainer MODEL_CARD_TEMPLATE
     trl.trainer.base: BaseTrainer
     trl.trainer.bco_config: BCOConfig
-    trl.trainer.bco_trainer: BCOTrainer
+    trl.trainer.bco_trainer: BCOTrainer CLF_NAME RUNNING_NAME
     trl.trainer.callbacks: LogCompletionsCallback RichProgressCallback SyncRefModelCallback WinRateCallback
     trl.trainer.cpo_config: CPOConfig
     trl.trainer.cpo_trainer: CPOTrainer
     trl.trainer.ddpo_config: DDPOConfig
-    trl.trainer.ddpo_trainer: DDPOTrainer
+    trl.trainer.ddpo_trainer: DDPOTrainer MODEL_CARD_TEMPLATE
     trl.trainer.dpo_config: DPOConfig FDivergenceConstants FDivergenceType
     trl.trainer.dpo_trainer: DPOTrainer
     trl.trainer.gkd_config: GKDConfig
@@ -118,9 +123,9 @@ trl:
     trl.trainer.iterative_sft_trainer: IterativeSFTTrainer
     trl.trainer.judges: >-
       BaseJudge BasePairwiseJudge BaseRankJudge HfPairwiseJudge OpenAIPairwiseJudge PairRMJudge
-      RandomPairwiseJudge RandomRankJudge
+      RandomPairwiseJudge RandomRankJudge DEFAULT_PAIRWISE_SYSTEM_PROMPT
     trl.trainer.kto_config: KTOConfig
-    trl.trainer.kto_trainer: KTOTrainer
+    trl.trainer.kto_trainer: KTOTrainer RUNNING_NAME
     trl.trainer.model_config: ModelConfig
     trl.trainer.nash_md_config: NashMDConfig
     trl.trainer.nash_md_trainer: NashMDTrainer
@@ -134,13 +139,14 @@ trl:
       WANDB_PADDING clip_by_value convert_to_scalar entropy_from_logits flatten_dict logprobs_from_logits
       masked_mean masked_var masked_whiten set_seed stack_dicts stats_to_np
     trl.trainer.ppov2_config: PPOv2Config
-    trl.trainer.ppov2_trainer: PPOv2Trainer PolicyAndValueWrapper
+    trl.trainer.ppov2_trainer: INVALID_LOGPROB PPOv2Trainer PolicyAndValueWrapper
     trl.trainer.reward_config: RewardConfig
     trl.trainer.reward_trainer: RewardTrainer compute_accuracy
     trl.trainer.rloo_config: RLOOConfig
-    trl.trainer.rloo_trainer: RLOOTrainer
+    trl.trainer.rloo_trainer: INVALID_LOGPROB RLOOTrainer
     trl.trainer.sft_config: SFTConfig
     trl.trainer.sft_trainer: SFTTrainer
+    trl.trainer.training_configs: RewardConfig
     trl.trainer.utils: >-
       AdaptiveKLController ConstantLengthDataset DPODataCollatorWithPadding DataCollatorForChatML
       DataCollatorForCompletionOnlyLM FixedKLController OnPolicyConfig OnlineTrainerState PerPromptStatTracker
@@ -149,7 +155,7 @@ trl:
       decode_and_strip_padding disable_dropout_in_model empty_cache exact_div first_true_indices forward generate
       get_exp_cap get_global_statistics get_kbit_device_map get_peft_config get_quantization_config get_reward
       neftune_post_forward_hook pad pad_to_length peft_module_casting_to_bf16 prepare_deepspeed print_rich_table
-      trl_sanitze_kwargs_for_tagging truncate_response truncate_right
+      trl_sanitze_kwargs_for_tagging truncate_response truncate_right PeftSavingCallback
     trl.trainer.xpo_config: XPOConfig
     trl.trainer.xpo_trainer: XPOTrainer
   lacks:
@@ -168,15 +174,15 @@ trl:
     Wrapper\.|LAYER_PATTERNS: Use from_pretrained and create_reference_model, which take any transformers model.
     BaseTrainer: Derive from PPOTrainer, or write a loss for sayso.Algorithm.
     (?i)environment|TextHistory: Give your tools to `sayso train tools` as env.kwargs.tools.
-    (?i)ddpo|alignprop|auxiliary|randn: sayso trains language models only, with `sayso train`. For diffusion models, use TRL itself.
+    (?i)ddpo|alignprop|auxiliary|randn|sd_(base|utils): sayso trains language models only, with `sayso train`. For diffusion models, use TRL itself.
     (?i)sft|CompletionOnly|ConstantLength|gkd|neftune: Use `sayso train` with algorithm.name=sft and data.path.
     (?i)rloo: Use `sayso train` with algorithm.name=rloo.
     (?i)ppov2|OnPolicy|OnlineTrainer: Use PPOTrainer, or `sayso train` with algorithm.name=ppo.
     (?i)reward|accuracy: Use `sayso train` with algorithm.name=reward_model, and its export as env.kwargs.reward.
     (?i)dpo|cpo|kto|bco|orpo|xpo|nash|FDiv|Geometric|preference: To learn from pairs, use `sayso train dpo` with data.path.
-    Judge: Give `sayso train` a function or a classifier as env.kwargs.reward.
+    (?i)judge: Give `sayso train` a function or a classifier as env.kwargs.reward.
     Callback: Pass a function to sayso.train as callback.
-    (?i)chat|conversation|format|extract_prompt: "`sayso train` reads conversations from data.path, and renders them with the tokenizer's own template."
+    (?i)chat|conversation|format|data_utils|extract_prompt: "`sayso train` reads conversations from data.path, and renders them with the tokenizer's own template."
     (?i)ModelConfig|peft|kbit|quantiz|Multitask: Pass peft_config or quantization_config to from_pretrained, or use model.lora and model.quantize in `sayso train`.
     commands|Parser|Arguments|verbose|JSONDict: Parse PPOConfig with tyro or HfArgumentParser, or give `sayso train` its settings as key=value.
     deepspeed|hooks|_param: Pass your DeepSpeed file to `sayso launch --config_file`.

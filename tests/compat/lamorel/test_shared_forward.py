@@ -24,6 +24,7 @@ READS = {
     "by row": lambda logits, states, first: torch.stack([logits[row][first] for row in range(len(logits))]),
     "before": lambda logits, states, first: logits[:, first - 1] + states[-1][:, first - 1, :1],
     "picked": lambda logits, states, first: logits[torch.arange(len(logits)), first, torch.tensor(5)],
+    "two tokens": lambda logits, states, first: logits[:, first, [7, 5]],
     "masked": lambda logits, states, first: logits[
         torch.arange(logits.size(1)).expand(len(logits), -1) == first
     ],
@@ -110,7 +111,8 @@ def test_other_families_show_the_same_with_and_without_the_tree(family, monkeypa
 @kinds
 @encodings
 @pytest.mark.parametrize(
-    ("name", "tokens", "logits"), [("value", 3, []), ("score", 8, [12]), ("layer", 8, [])]
+    ("name", "tokens", "logits"),
+    [("value", 3, []), ("score", 8, [12]), ("layer", 8, []), ("two tokens", 3, [2])],
 )
 def test_only_what_is_read_is_computed_and_only_once(build, pre_encoded, name, tokens, logits):
     model, contexts = build(TOK), [[*range(1, 41)], [*range(41, 71)], [*range(1, 41)]]

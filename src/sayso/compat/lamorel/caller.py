@@ -64,6 +64,7 @@ class Caller:
         """For each context, its candidates' summed log-probabilities; with more keys, a dict of results."""
         more = additional_module_function_keys or ()
         keys = more if isinstance(more, str) else [SCORE, *more]  # a bare string is refused below
+        # As in Lamorel, a subclass's `custom_module_fns` has no part in a score.
         results = Caller.custom_module_fns(self, keys, contexts, candidates, **kwargs)
         return results if more else [result[SCORE] for result in results]
 

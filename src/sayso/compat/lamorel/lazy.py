@@ -42,10 +42,12 @@ class LazyTensor(Tensor):
         parts = list(index) if isinstance(index, tuple) else [index]
         if any(part is None or isinstance(part, bool) for part in parts):
             return self.computed()[index]
-        places = _index_on_cpu(parts, self.ndim)
-        *leading, features = places
-        if not isinstance(features, slice | int):
-            return self.computed()[index]
+        *leading, features = _index_on_cpu(parts, self.ndim)
+        if not isinstance(features, slice | int):  # single elements, such as some tokens' logits
+            numbers = (self.cells[..., None], torch.arange(self.shape[-1]))
+            cells, features = (each.expand(self.shape)[(*leading, features)] for each in numbers)
+            distinct, places = cells.unique(return_inverse=True)
+            return self.read(distinct)[places, features]
         cells = self.cells[tuple(leading)]
         if self.ndim == 3 and isinstance(index, int):  # one row, of which a second index will pick
             return LazyTensor.of(cells, torch.empty(self.shape[-1:], **self._kind()), self.read)

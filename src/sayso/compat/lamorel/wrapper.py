@@ -167,34 +167,33 @@ class Wrapper(nn.Module):
             batch, options, self.pad_token, not lm.is_encoder_decoder, self.settings.pre_encode_inputs
         )
         size = int(options.minibatch_size or self.settings.minibatch_size)
-        # In Lamorel's first version, a head saw one whole context at a time.
-        old = [
-            k
-            for k in keys
-            if "tokenized_context" in inspect.signature(self._module_functions[k].forward).parameters
-        ]
-        pieces = defaultdict(list)
-        minibatches = rows.minibatches(size, by_context=bool(old))
+        by_context = any(_takes_one_context(self._module_functions[key]) for key in keys)
+        minibatches, pieces = rows.minibatches(size, by_context), defaultdict(list)
         for minibatch, outputs, head_inputs in forward_passes(lm, rows, minibatches, self._sharing, keys):
-            results = {}
-            for key in keys:
-                shown: dict[str, Any] = {"tokenized_context": rows.whole[minibatch.owners[0]].as_dict()}
-                if key not in old:
-                    shown = {"tokenized_contexts": [context.as_dict() for context in minibatch.contexts]}
-                results[key] = self._head(
-                    key, outputs, minibatch, {"minibatch": head_inputs, **shown, **options.for_heads}
-                )
-            del outputs, head_inputs  # the logits are the largest tensor, and the next pass makes more
+            arguments = {"minibatch": head_inputs, **options.for_heads}
+            results = {key: self._head(key, outputs, rows, minibatch, arguments) for key in keys}
+            del (
+                outputs,
+                head_inputs,
+                arguments,
+            )  # the logits are the largest tensor, and the next pass makes more
             for owner, piece in _by_context(results, minibatch.owners):
                 pieces[owner].append(piece)
         return [join_rows(pieces[owner]) for owner in range(len(batch))]
 
-    def _head(self, key: str, outputs: Any, minibatch: Minibatch, arguments: dict[str, Any]) -> Any:
+    def _head(
+        self, key: str, outputs: Any, rows: Rows, minibatch: Minibatch, arguments: dict[str, Any]
+    ) -> Any:
         if self._is_built_in(key):
             return minibatch.scores(outputs["logits"])
+        head, more = self._module_functions[key], dict[str, Any]()
+        if _takes_one_context(head):
+            more["tokenized_context"] = rows.whole[minibatch.owners[0]].as_dict()
+        else:
+            more["tokenized_contexts"] = [context.as_dict() for context in minibatch.contexts]
         if isinstance(self.settings, ModelV3):
-            arguments["current_minibatch_ids"] = list(minibatch.numbers)
-        result = self._module_functions[key](outputs, **arguments)
+            more["current_minibatch_ids"] = list(minibatch.numbers)
+        result = head(outputs, **arguments, **more)
         result = tree_map_only(LazyTensor, LazyTensor.computed, result)
         for part in result.values() if isinstance(result, Mapping) else [result]:
             if not isinstance(part, Tensor) or part.shape[:1] != (len(minibatch.numbers),):
@@ -204,6 +203,11 @@ class Wrapper(nn.Module):
                     f"{len(minibatch.numbers)} rows, not {got}."
                 )
         return result
+
+
+def _takes_one_context(head: nn.Module) -> bool:
+    """Whether the head was written for Lamorel's first version, which showed it one whole context."""
+    return "tokenized_context" in inspect.signature(head.forward).parameters
 
 
 def _by_context(results: Mapping[str, Any], owners: Sequence[int]) -> Iterator[tuple[int, Any]]:
