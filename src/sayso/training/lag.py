@@ -48,10 +48,9 @@ class LaggedTrainer(Trainer):
         super().__init__(config, algorithm, policy, group, resources, (actor, playing))
         # Held as JSON, so that a resumed run learns from the same batches as an unbroken one.
         self.ahead: deque[Json] = deque()
-        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # each thread has its own
-        self.thread = resources.enter_context(
-            ThreadPoolExecutor(1, "sayso-learner", torch.cuda.set_device if gpu >= 0 else None, (gpu,))
-        )
+        self.thread = resources.enter_context(ThreadPoolExecutor(1, "sayso-learner"))
+        if torch.cuda.is_initialized():  # each thread has its own current device
+            self.thread.submit(torch.cuda.set_device, torch.cuda.current_device())
 
     def _play_and_learn(self) -> tuple[Played, Metrics]:
         while len(self.ahead) < self.config.rollout.lag:
