@@ -4,7 +4,7 @@
 
 OLD is an environment with trl 0.11.4, and NEW one with a current trl. Each side runs in a process of its
 own, on one thread. A step is sampling, rewards, the reference and the update. DPO samples nothing, and its
-step learns from eight pairs. The first step is not counted.
+step learns from four pairs. The first step is not counted.
 """
 
 import argparse
@@ -22,7 +22,7 @@ import time
 MODEL = "distilbert/distilgpt2"
 STEPS, REPLIES, NEW_TOKENS, GROUP, KL = 3, 16, 16, 8, 0.05
 PROMPT_TOKENS = {"ppo": 16, "grpo": 200, "dpo": 200}
-PPO_EPOCHS = 2
+PPO_EPOCHS, PAIRS = 2, 4
 WORDS = "the a film was good very and we saw it on night with my friend who liked this story more".split()  # noqa: SIM905
 TRL_SETTINGS = {
     "output_dir": "trl",
@@ -103,7 +103,7 @@ def sayso_dpo_steps(algorithm):
         output="sayso",
         model={"name": MODEL, "precision": "float32", "freeze_embeddings": False},
         env={"kwargs": {"reward": reward}},
-        data={"path": "pairs.jsonl", "batch": REPLIES // 2, "eval_share": 0},
+        data={"path": "pairs.jsonl", "batch": PAIRS, "eval_share": 0},
         algorithm={"name": "dpo", "epochs": 1, "minibatch": REPLIES, "kl": 0},
     )
 
@@ -152,7 +152,7 @@ def trl_dpo_steps(algorithm):
     import datasets
     import trl
 
-    config = trl.DPOConfig(per_device_train_batch_size=REPLIES // 2, **TRL_SETTINGS)
+    config = trl.DPOConfig(per_device_train_batch_size=PAIRS, **TRL_SETTINGS)
     stamp_optimizer_steps()
     trl.DPOTrainer(MODEL, args=config, train_dataset=datasets.Dataset.from_list(pairs())).train()
 
