@@ -114,6 +114,11 @@ class Episode:
         return math.fsum(step.reward for step in self.steps)
 
     @property
+    def is_judged(self) -> bool:
+        """False where no reward applied, so that its return of 0 says nothing."""
+        return not (self.final_view and self.final_view.info.get("unjudged") is True)
+
+    @property
     def succeeded(self) -> bool:
         return self.total_reward > 0 if self.success is None else self.success
 

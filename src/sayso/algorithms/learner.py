@@ -125,18 +125,26 @@ class PolicyLearner(Learner):
             torch.tensor([x for each in decisions for x in getattr(each, name) or [0.0] * each.moves])
             for name in ("logprobs", "values", "reference_logprobs")
         )
-        advantages = self._advantages(episodes)
+        episode = torch.tensor(places)[step]
+        # An episode that no reward has judged is no baseline for the others, and has no advantage.
+        is_judged, advantages = (
+            torch.tensor([each.is_judged for each in episodes])[episode],
+            torch.zeros(len(step)),
+        )
+        if judged := [each for each in episodes if each.is_judged]:
+            advantages[is_judged] = self._advantages(judged)
+        whitens = self.algorithm.critic and self.settings.whiten and judged
         longest = self.config.policy.max_new_tokens
         return Moves(
             logprobs=logprobs,
             values=values,
             old_logprobs=logprobs,
             old_values=values,
-            advantages=whiten(advantages) if self.algorithm.critic and self.settings.whiten else advantages,
+            advantages=whiten(advantages, is_judged) if whitens else advantages,
             returns=values + advantages,
             reference_logprobs=reference,
             step=step,
-            episode=torch.tensor(places)[step],
+            episode=episode,
             group=torch.tensor([episodes[place].group for place in places])[step],
             limit=torch.tensor([longest if each.choice is None else 1 for each in decisions])[step],
         )

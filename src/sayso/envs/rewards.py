@@ -123,7 +123,7 @@ class Rewards:
         ]
         if not (given or self._has_warned):
             self._has_warned = True
-            message = "Every reward function gave None for %s. Such a reply earns 0."
+            message = "Every reward function gave None for %s. Nothing is learned from such a reply."
             logging.getLogger("sayso").warning(message, attempt.name)
         logged: dict[str, Any] = {}
         for name, _, verdict in given:
@@ -131,7 +131,7 @@ class Rewards:
             for key, value in verdict.parts.items():
                 is_taken = key in logged or (key != name and key in self._names)
                 logged[f"{name}/{key}" if is_taken else key] = value
-        info: dict[str, Any] = {"rewards": logged}
+        info: dict[str, Any] = {"rewards": logged} if given else {"unjudged": True}
         if flags := [verdict.success for _, _, verdict in given if verdict.success is not None]:
             info["success"] = all(flags)
         if by_token := [[w * x for x in each.token_rewards] for _, w, each in given if each.token_rewards]:
