@@ -71,9 +71,22 @@ def test_an_agent_takes_new_messages_or_the_whole_conversation(qwen_folder, tmp_
     whole = [*asked, say("assistant", "3"), say("user", "Sure?")]
     agent.act(whole)
     assert list(agent.last.context) == rendered(whole, schemas)
+    another = [asked[0], say("user", "2 + 2?")]
+    agent.act(another)
+    assert list(agent.last.context) == rendered(another, schemas)
     agent.reset()
     agent.act(asked, tools=[])
     assert list(agent.last.context) == rendered(asked, None)
+
+
+def test_a_run_that_has_only_imitated_offers_its_tools(qwen_folder, tmp_path, no_report):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "1 + 2?", "completion": "3"}')
+    run = train(tmp_path, qwen_folder, TOOLS, "algorithm.name=sft", {"data.path": tmp_path / "rows.jsonl"})
+    export = sayso.export(run, tmp_path / "export")
+    for agent in map(sayso.load_agent, (run, export)):
+        agent.act("2 + 2?")
+        assert "Add two numbers" in agent.last.prompt
+    assert "Add two numbers" in (export / "README.md").read_text()
 
 
 def test_play_shows_roles_and_tools(qwen_folder, tmp_path, capsys, no_report):

@@ -21,7 +21,7 @@ from sayso.files import flatten, write_file, writing
 from sayso.rollouts.transcripts import read_transcripts
 from sayso.runs.folder import RunFolder
 from sayso.runs.identity import Identity, user_code
-from sayso.runs.source import ModelSource, find_source, read_policy
+from sayso.runs.source import ModelSource, find_source
 from sayso.training import trained_rows
 from sayso.training.registry import stored_algorithm
 from sayso.types import Episode
@@ -178,8 +178,7 @@ def _doubts(source: ModelSource, episode: Episode) -> dict[str, Any]:
 
 def _learned_from_pairs(source: ModelSource, request: Request) -> "Algorithm | None":
     """The run's algorithm, if its held-out pairs are measured and nothing is played."""
-    exported = {} if source.checkpoint else read_policy(Path(source.config.model.name))
-    if exported.get("agent", {}).get("is_reward_model"):
+    if source.is_reward_model and source.checkpoint is None:
         raise UsageError("this is the export of a reward model, which cannot play. Evaluate its run.")
     algorithm = stored_algorithm(source.config.algorithm, ())
     if algorithm.score is None or source.config.data.path is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import sayso.model
 from sayso.algorithms.base import Algorithm
-from sayso.chat.messages import Schema, TextOrMessages, as_messages
+from sayso.chat.messages import SYSTEM_ROLES, Schema, TextOrMessages, as_messages
 from sayso.config.loading import Override, listed
 from sayso.config.schema import Config
 from sayso.distributed.group import Group
@@ -129,9 +129,12 @@ class TrainedAgent:
         self._steps = []
 
     def _repeats_the_episode(self, view: View) -> bool:
+        """Whether these messages are a whole conversation: they open as the episode did."""
         if not (self._steps and view.messages):
             return False
         opening = as_messages(self._steps[0].view.prompt)
+        if opening[0]["role"] in SYSTEM_ROLES and view.messages[0] == opening[0]:
+            return True
         replies = [message["role"] == "assistant" for message in view.messages[len(opening) :]]
         return list(view.messages[: len(opening)]) == opening and replies[:1] == [True]
 
@@ -144,4 +147,6 @@ def load_agent(
 ) -> TrainedAgent:
     """The agent of a run folder, an export or a bare model, with its prompt and policy."""
     found = find_source(source, listed(overrides, settings), checkpoint)
+    if found.is_reward_model:
+        raise UsageError(f"{source} is a reward model, which scores replies and cannot act.")
     return TrainedAgent(open_policy(found, Group.alone()), found.config.seed, found.tools)

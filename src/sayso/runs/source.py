@@ -53,10 +53,14 @@ class ModelSource:
     @property
     def tools(self) -> list[dict[str, Any]]:
         """The schemas of the tools that the settings name, as the run showed them. This imports nothing."""
-        if not self.config.env.kwargs.get("tools"):
-            return []
-        stored = self.first_episode() if self.checkpoint else read_policy(Path(self.config.model.name))
-        return stored.get("tools", [])
+        return self._state().get("tools", []) if self.config.env.kwargs.get("tools") else []
+
+    @property
+    def is_reward_model(self) -> bool:
+        return self._state().get("agent", {}).get("is_reward_model", False)
+
+    def _state(self) -> dict[str, Any]:
+        return self.checkpoint.state if self.checkpoint else read_policy(Path(self.config.model.name))
 
     def first_episode(self) -> dict[str, Any]:
         """The first line of a run's episodes.jsonl. It is empty where there is none."""

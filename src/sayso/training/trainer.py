@@ -68,6 +68,8 @@ class Trainer:
         self.folder = RunFolder(str(config.output))
         self.runner = open_runner(environment_count(config, algorithm))
         check_problems_fit(policy, self.runner.envs)
+        # The trained agent offers these without importing them, also if the run never plays.
+        self.tools = self.runner.envs.reset({0: 0})[0][0].tools if config.env.kwargs.get("tools") else ()
         # Training's environments are in the middle of episodes, so measuring has its own.
         self.eval_runner = cache(lambda: open_runner(min(config.eval.episodes, config.env.count)))
         self.curve = LearningCurve(config, self.eval_runner)
@@ -230,7 +232,7 @@ class Trainer:
             "learner": learner.state() if learner else {},
             "curve": self.curve.state(),
             "logs": self.folder.log_sizes(),
-        }
+        } | ({"tools": list(self.tools)} if self.tools else {})
 
     def _save(self, snapshot: Snapshot) -> None:
         self.unsaved = None
