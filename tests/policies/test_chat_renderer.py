@@ -401,6 +401,24 @@ def test_a_conversation_that_is_given_whole_again_is_read_once():
         messages.append(say("assistant", "Yes"))
 
 
+@pytest.mark.parametrize("kept", ["Yes", "Hm. Yes"])
+@pytest.mark.parametrize("style", ["plain", "llama"])
+def test_a_whole_conversation_may_edit_the_reply_and_follow_a_string(style, kept):
+    rendering, steps, messages = renderer(style), [], [say("user", "One?")]
+    sampled(rendering, steps, View("One?"), "Hm. Yes", "<|shut|>")
+    for question in ("Two?", "Three?"):
+        messages += [say("assistant", kept), say("user", question)]
+        decision = sampled(rendering, steps, view_of(list(messages)), "Hm. Yes", "<|shut|>")
+        assert text_of(rendering, decision.context) == oracle(rendering, messages)
+
+
+def test_a_reply_that_is_not_learned_repeats_no_earlier_one():
+    rendering, more = renderer("plain"), say("user", "More")
+    messages = [more, say("assistant", "a"), more, say("assistant", "a", weight=0), more]
+    *_, last = demonstrated(rendering, turns_of([], [*messages, say("assistant", "b")]))
+    assert text_of(rendering, last.context) == oracle(rendering, messages)
+
+
 @pytest.mark.parametrize("vocabulary", chats.VOCABULARIES)
 @pytest.mark.parametrize("style", ["plain", "gemma"])
 def test_a_rendered_text_is_learned_as_it_is(style, vocabulary):

@@ -182,7 +182,7 @@ class ChatRenderer(Renderer):
         written = before + self.speller.spell(tokens)
         at = len(written)
         if not text.startswith(written):
-            index = max(at for at, message in enumerate(conversation.messages) if SAMPLED in message)
+            index = max((at for at, each in enumerate(conversation.messages) if SAMPLED in each), default=-1)
             at = self.template.reply_ends(conversation, text).get(index, 0)
             is_kept = text.startswith(before) and self._says_the_same(text[len(before) : at], last.decision)
             if not (at and (is_kept or is_verbatim)):

@@ -31,7 +31,11 @@ class Dialogue:
         so_far = self._heard(Conversation([]), _new_view(history, asked), 0)
         for number, at in enumerate(range(max(since, asked + 1), len(history.steps) + 1), 1):
             answered = so_far.answered(self.said(history.steps[at - 1].decision))
-            so_far = self._heard(answered, _new_view(history, at), number)
+            view = _new_view(history, at)
+            # Where the environment has edited the reply, its own account takes the place of the episode's.
+            so_far = self._heard(
+                Conversation([]) if _is_retold(history, at, view) else answered, view, number
+            )
         first, messages = first_view(history), list(so_far.messages)
         if not (messages and messages[0]["role"] in SYSTEM_ROLES):
             own = list(itertools.takewhile(lambda each: each["role"] in SYSTEM_ROLES, first.messages or ()))
@@ -57,14 +61,22 @@ def is_tool_result(view: View) -> bool:
 def _new_view(history: History, at: int) -> View:
     """The view of a step. Where it gives the whole conversation again, only the new messages count."""
     view = history.steps[at].view if at < len(history.steps) else history.view
-    if not (at and view.messages and (earlier := (last := history.steps[at - 1]).view.messages)):
+    if not (since := _since_last_view(history, at, view)):
         return view
+    last = history.steps[at - 1].decision
+    forms = tuple(map(squeezed, (last.action, content_of(last.as_message))))
+    return replace(view, messages=since[1:]) if squeezed(content_of(since[0])).endswith(forms) else view
+
+
+def _is_retold(history: History, at: int, view: View) -> bool:
+    return len(_since_last_view(history, at, view)) > 1
+
+
+def _since_last_view(history: History, at: int, view: View) -> tuple[Message, ...]:
+    """Where a step's view repeats the one before and then has a reply: that reply and what follows it."""
+    earlier = as_messages(history.steps[at - 1].view.prompt) if at else []
     count = len(earlier) - is_begun(earlier)
-    if len(view.messages) <= count or view.messages[:count] != earlier[:count]:
-        return view
-    reply, *rest = view.messages[count:]
-    forms = (last.decision.action, content_of(last.decision.as_message))
-    is_own = reply["role"] == "assistant" and squeezed(content_of(reply)).endswith(
-        tuple(map(squeezed, forms))
-    )
-    return replace(view, messages=tuple(rest)) if is_own else view
+    repeated, rest = (view.messages or ())[:count], (view.messages or ())[count:]
+    is_whole = earlier and list(repeated) == earlier[:count] and rest and rest[0]["role"] == "assistant"
+    # A data set's reply that is not to be learned is a new one, even after the same words.
+    return rest if is_whole and rest[0].get("weight") != 0 else ()
