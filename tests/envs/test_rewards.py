@@ -4,7 +4,7 @@ import asyncio
 import re
 
 import pytest
-from chats import say
+from chats import add, say
 
 from sayso import UsageError
 from sayso.envs import EnvBatch, Reply
@@ -37,7 +37,7 @@ def test_rewards_are_weighted_and_logged_where_they_apply():
     assert (second.reward, second.rewards) == (3, {"length": 3, "length_2": 3})
 
 
-def test_a_reply_to_which_no_reward_applies_earns_0_and_is_named(caplog):
+def test_a_reply_to_which_no_reward_applies_is_logged_as_0_and_named(caplog):
     assert [each.reward for each in outcomes([sums])] == [10, 0]
     assert "gave None for row 2 ('two')" in caplog.text
 
@@ -117,9 +117,15 @@ def test_a_bad_list_of_rewards_is_named(reward, weights, message):
         outcomes(reward, reward_weights=weights)
 
 
+def test_tools_that_the_model_is_not_shown_are_named(caplog):
+    outcomes(length, [ROWS[0] | {"tools": [{"name": "other"}]}], tools=[add])
+    assert "The column 'tools' goes to the reward alone" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("row", "answer"),
     [
+        ({"Instruction": "Add.", "Input": "1, 2", "Output": "3"}, "3"),
         ({"instruction": "Add.", "input": "1, 2", "output": "3"}, "3"),
         (
             {"conversations": [{"from": "human", "value": "Add.\n\n1, 2"}, {"from": "gpt", "value": "3"}]},

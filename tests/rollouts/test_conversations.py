@@ -21,7 +21,8 @@ from transformers.utils import get_json_schema
 import sayso
 from sayso.config.schema import Config
 from sayso.envs.contract import Problem
-from sayso.envs.reward_model import as_classifier
+from sayso.envs.reward_model import Classifier, as_classifier
+from sayso.policies.renderer import Renderer
 from sayso.rollouts.checks import check_conversations
 from sayso.rollouts.datasets import without_held_out
 from sayso.rollouts.transcripts import transcript_of
@@ -181,6 +182,74 @@ def test_what_is_not_learned_is_named(models, tmp_path, caplog):
         "Left out: the column 'prompt', since the row has 'messages'. Rows: 1, as in row 3.",
         "Left out: the messages after the assistant's last one. Rows: 1, as in row 3.",
     ]
+
+
+def test_a_column_of_the_conversation_that_is_not_read_is_named():
+    row = {"prompt": "Add 1, 2", "completion": "3", "id": 7, "input": "1, 2", "documents": [{"text": "Sums"}]}
+    assert transcript_of("row", row).unused == ("the column 'documents'",)
+
+
+def test_an_unusual_role_keeps_its_spelling():
+    for first in (say("Narrator", "Dusk."), {"from": "Narrator", "value": "Dusk."}):
+        ((heard, _, _),) = shown({"messages": [first, say("USER", "Hi"), TRACE[4]]})
+        assert heard == (say("Narrator", "Dusk."), say("user", "Hi"))
+
+
+@pytest.mark.parametrize("options", [{"a": 1, "b": None}, '{"a": 1}'])
+def test_a_rows_template_options_may_be_json_or_have_nulls(options):
+    row = {"messages": TRACE, "chat_template_kwargs": options}
+    assert transcript_of("row", row).turns[0].view.info == {"chat_kwargs": {"a": 1}}
+    env = sayso.envs.make("sayso/Prompts-v0", {"prompts": [row], "reward": lambda: [0], "eval_share": 0})
+    assert env.reset(seed=0)[1]["chat_kwargs"] == {"a": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_a_reply_to_which_no_reward_applies_leaves_its_group(algorithm, models, tmp_path):
+    def reward(completions, trainer_state):
+        return [None] * 4 if trainer_state.global_step else [-5, None, -6, -7]
+
+    kwargs = {"prompts": ["a", "b"], "reward": [reward]}
+    settings = {"algorithm.name": algorithm, "algorithm.group_size": 4, "algorithm.steps": 1}
+    run = runs.train(
+        tmp_path, models["plain"], {"env.id": "sayso/Prompts-v0", "env.kwargs": kwargs}, settings
+    )
+    best, unjudged, middle, worst, *rest = (each["advantage"] for each in runs.episodes(run))
+    assert [unjudged, *rest] == [0] * 5
+    assert best > 0 > worst
+    assert algorithm == "ppo" or [best, middle, worst] == pytest.approx([1, 0, -1], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_reward_model_judges_with_the_options_and_tools_that_it_learned(tmp_path, monkeypatch):
+    model = chats.model(tmp_path / "model", "{{ mood }}{{ tone }}" + chats.QWEN)
+    row = {"prompt": TRACE[:2], "chosen": "3", "rejected": "4", "tools": TOOLS}
+    learned, render = [], Renderer.render_whole
+    monkeypatch.setattr(Renderer, "render_whole", lambda *each: learned.append(render(*each)) or learned[-1])
+    settings = {"algorithm.name": "reward_model", "prompt.chat_kwargs.mood": "glad", "data.eval_share": 0}
+    run = sft(tmp_path, model, [row | {"chat_template_kwargs": {"tone": "dry"}}], settings)
+    tok, export = AutoTokenizer.from_pretrained(model), sayso.export(run, tmp_path / "export")
+
+    def ids(**options):
+        messages = [*TRACE[:2], say("assistant", "3")]
+        return tuple(tok.apply_chat_template(messages, TOOLS, return_dict=False, mood="glad", **options))
+
+    assert learned[0] == ids(tone="dry")
+    judged = []
+    monkeypatch.setattr(Classifier, "_score", lambda _, rows: judged.extend(rows) or [0.0])
+    for source in (run, export):
+        env = sayso.envs.make("sayso/Prompts-v0", {"prompts": [row], "reward": source, "eval_share": 0})
+        env.reset(seed=0)
+        env.step("3")
+        with pytest.raises(sayso.UsageError, match="is a reward model, which scores replies and cannot act"):
+            sayso.load_agent(source)
+    assert judged == [ids()] * 2
+    names = {}
+    exec(
+        (export / "README.md").read_text().split("```")[1][6:].replace("path/to/this/folder", str(export)),
+        names,
+    )
+    assert tok.decode(names["inputs"]["input_ids"][0]).startswith("glad")
 
 
 def test_calls_that_the_template_drops_are_named(models, tmp_path, caplog):

@@ -68,7 +68,7 @@ class WholeTexts(Pairs):
                 "Give the prompt a column of its own, or set prompt.chat=false."
             )
         view = side.transcript.turns[0].view
-        ids = renderer.render_whole(pair.prompt, side.reply, view.tools)
+        ids = renderer.render_whole(pair.prompt, side.reply, view.tools, view.info.get("chat_kwargs"))
         while len(ids) > 1 and ids[-1] == end:  # transformers takes these for padding
             ids = ids[:-1]
         if checked:
@@ -107,6 +107,10 @@ class ScoringPolicy(LanguagePolicy):
         tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
         if not self.renderer.template:
             tokenizer.chat_template = None
+        elif options := self.config.prompt.chat_kwargs:
+            classifier.config.chat_template_kwargs = (
+                options  # so that it judges in the format that it learned
+            )
         return classifier
 
 

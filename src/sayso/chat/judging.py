@@ -1,6 +1,6 @@
 """A prompt with its reply, as a reward model reads it both when it is trained and when it judges."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sayso.chat.conversation import Conversation
@@ -15,6 +15,7 @@ def judged_ids(
     prompt: TextOrMessages,
     reply: TextOrMessages,
     tools: Sequence[Schema] = (),
+    options: Mapping[str, Any] | None = None,
     window: int | None = None,
 ) -> Ids:
     """The ids of the two in the chat template, or as one text without it.
@@ -34,7 +35,7 @@ def judged_ids(
         )
         return ids if window is None or len(ids) <= window else template.shortened_ids(ids, window, "left")
     messages = joined(as_messages(prompt) if prompt else [], as_messages(reply, "assistant"))
-    conversation = Conversation(messages, tools)
+    conversation = Conversation(messages, tools, options or {})
     ids = encode(template.whole(conversation))
     if window is None or len(ids) <= window:
         return ids

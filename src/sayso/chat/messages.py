@@ -15,6 +15,7 @@ TextOrMessages = str | Sequence[Message]
 REASONING = ("reasoning_content", "thinking", "reasoning")  # transformers takes all three names
 SYSTEM_ROLES = ("system", "developer")
 
+_USUAL_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 _SHAREGPT_ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -55,14 +56,17 @@ def read_messages(value: Any) -> list[Message]:
 def _read_message(given: Mapping[str, Any]) -> Message:
     message = {str(key): as_json(value) for key, value in given.items() if value is not None}
     if "role" not in message and isinstance(message.get("from"), str):
-        speaker, text = message.pop("from").casefold(), message.pop("value", None)
+        speaker, text = message.pop("from"), message.pop("value", None)
         said = (
-            {"content": "", "tool_calls": _parsed(text)} if speaker == "function_call" else {"content": text}
+            {"content": "", "tool_calls": text}
+            if speaker.casefold() == "function_call"
+            else {"content": text}
         )
-        message = {"role": _SHAREGPT_ROLES.get(speaker, speaker), **said, **message}
+        message = {"role": _SHAREGPT_ROLES.get(speaker.casefold(), speaker), **said, **message}
     if not (isinstance(role := message.get("role"), str) and role.strip()):
         raise UsageError(f"it has no role. Its keys are {', '.join(map(repr, given))}.")
-    message["role"] = role.strip().casefold()
+    if (usual := role.strip().casefold()) in _USUAL_ROLES:  # any other role is the template's to read
+        message["role"] = usual
     if calls := message.pop("tool_calls", None):
         calls = _parsed(calls)
         message["tool_calls"] = [read_call(each) for each in (calls if isinstance(calls, list) else [calls])]
@@ -128,6 +132,13 @@ def _schema_of(function: Callable[..., Any]) -> Schema:
 def function_of(schema: Schema) -> dict[str, Any]:
     """The part of a schema that has the tool's name. Some data sets store that part alone."""
     return schema.get("function", schema)
+
+
+def read_options(value: Any) -> dict[str, Any]:
+    """A row's `chat_template_kwargs`. A null, with which Parquet fills a gap, sets nothing."""
+    if not isinstance(options := _parsed(value or {}), Mapping):
+        raise UsageError(f"chat_template_kwargs must be an object, not {reprlib.repr(value)}.")
+    return {key: each for key, each in options.items() if each is not None}
 
 
 def from_row(row: Mapping[str, Any]) -> dict[str, Any]:

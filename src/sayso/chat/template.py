@@ -320,7 +320,7 @@ def _open_tag(text: str) -> str:
 
 def _stopped_clock(date: datetime.date) -> str:
     """Jinja that hides transformers' `strftime_now` behind one that always gives this date."""
-    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcdeFHIjmMpSxXyYzZ"]
+    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcdDeFGHIjmMpRSTuUVwWxXyYzZ"]
     values = {code: date.strftime(code.replace("-", "")) for code in codes}
     values |= {code: value.lstrip(" 0") or "0" for code, value in values.items() if "-" in code}
     filters = "".join(f"|replace({code!r},{value!r})" for code, value in values.items())

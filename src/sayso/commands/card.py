@@ -60,8 +60,9 @@ def _as_agent(view: View, adapter: bool, agent: LanguagePolicy) -> list[str]:
 
 def _as_reward_model(agent: LanguagePolicy) -> list[str]:
     messages = [{"role": "user", "content": "Your prompt"}, {"role": "assistant", "content": "A reply"}]
+    options = ", **model.config.chat_template_kwargs" if agent.config.prompt.chat_kwargs else ""
     inputs = (
-        f"tokenizer.apply_chat_template({messages}"
+        f"tokenizer.apply_chat_template({messages}{options}"
         if agent.renderer.template
         else 'tokenizer("Your prompt. A reply"'
     )

@@ -45,21 +45,30 @@ class Classifier:
         prompts: list[TextOrMessages],
         replies: list[str],
         completions: list[TextOrMessages] | None = None,
+        tools: list[Any] | None = None,
     ) -> list[Any]:
+        # The policy is shown a row's tools only beside messages, and where the environment has none.
+        offered = [
+            self.tools or (not isinstance(prompt, str) and own) or ()
+            for prompt, own in zip(prompts, tools or [()] * len(prompts), strict=True)
+        ]
         with _ONE_AT_A_TIME:
-            return self._judge(prompts, replies, completions)
+            return self._judge(prompts, replies, completions, offered)
 
     def _judge(
-        self, prompts: list[TextOrMessages], replies: list[str], completions: list[TextOrMessages] | None
+        self,
+        prompts: list[TextOrMessages],
+        replies: list[str],
+        completions: list[TextOrMessages] | None,
+        tools: list[Sequence[Schema]],
     ) -> list[Any]:
         model, tokenizer = _load(self.classifier, self._saved_at)
         date = getattr(replies[0], "origin", Origin()).date or datetime.date.today().isoformat()
         template = _template(tokenizer, date) if tokenizer.chat_template else None
         # Without a template there is no form for tool calls, and the last reply is what is judged.
-        judged = zip(prompts, completions if template and completions else replies, strict=True)
-        rows = [
-            judged_ids(tokenizer, template, *each, self.tools, _window(model, tokenizer)) for each in judged
-        ]
+        judged = zip(prompts, completions if template and completions else replies, tools, strict=True)
+        options, window = getattr(model.config, "chat_template_kwargs", None), _window(model, tokenizer)
+        rows = [judged_ids(tokenizer, template, *each, options, window) for each in judged]
         # A decoder scores its last token that is no padding, so it must not be told a new id for padding.
         size = 1 if model.config.get_text_config().pad_token_id is None else BATCH_SIZE
         return [

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import nullcontext
 from typing import Any, Self
 
-from sayso.chat.messages import TextOrMessages, from_row, text_of, without_system
+from sayso.chat.messages import TextOrMessages, from_row, read_options, text_of, without_system
 from sayso.envs.answers import check_answers
 from sayso.envs.contract import (
     EVALUATION_SEEDS,
@@ -30,6 +30,9 @@ from sayso.envs.tools import FAILURES, Result, Toolbox
 from sayso.errors import UsageError, blame, whole_number
 
 logger = logging.getLogger("sayso")
+
+# The optional columns from which `from_row` makes a conversation.
+_PARTS = ("system", "tools", "input", "context", "history", "output", "response")
 
 
 class Prompts(TextEnv):
@@ -85,6 +88,13 @@ class Prompts(TextEnv):
                 "To show them to the model, give the prompt as messages.",
                 self._digest,
             )
+        elif self.toolbox.schemas and any(
+            row.get("tools") and row.get("tools") != self.toolbox.schemas for row in rows
+        ):
+            _warn_once(
+                "The model is shown env.kwargs.tools. The column 'tools' goes to the reward alone.",
+                self._digest,
+            )
 
     def fingerprint(self) -> str:
         """A digest of the training rows."""
@@ -129,7 +139,7 @@ class Prompts(TextEnv):
             self._attempt.metrics = dict.fromkeys(("turns", "tool_calls", "tool_errors", *FAILURES), 0)
         elif not isinstance(row.prompt, str) and row.columns.get("tools"):
             info["tools"] = row.columns["tools"]  # to show; the reward judges a call that nothing carries out
-        if options := row.get("chat_template_kwargs"):
+        if options := read_options(row.get("chat_template_kwargs")):
             info["chat_kwargs"] = options
         return copy.deepcopy(row.prompt), info
 
@@ -205,17 +215,15 @@ def _read(source: Any, column: str, key: str) -> list[Row]:
             raise UsageError(f"{key}: the {column!r} of row {number} must be text or messages, not {found}.")
         with blame(f"{key}, row {number}"):
             rows.append(Row(key, number, *_prompt_and_columns(record, column)))
+            read_options(rows[-1].get("chat_template_kwargs"))
     return sorted(rows, key=lambda row: _hash(f"{row.number} {row.prompt}"))
 
 
 def _prompt_and_columns(record: dict[str, Any], column: str) -> tuple[TextOrMessages, dict[str, Any]]:
     prompt = plain(record.pop(column, None))
-    if not isinstance(record.get("chat_template_kwargs") or {}, dict):
-        raise UsageError(
-            f"chat_template_kwargs must be an object, not {show(record['chat_template_kwargs'])}."
-        )
     if prompt and isinstance(prompt, str):
         return prompt, record
+    record = {key.casefold(): cell for key, cell in record.items() if key.casefold() in _PARTS} | record
     if prompt:
         row = from_row(
             {"prompt": prompt} | {key: record[key] for key in ("system", "tools") if key in record}

@@ -4,7 +4,7 @@
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -103,11 +103,15 @@ class Renderer:
         return replace(context, options=(tokens,)), finished
 
     def render_whole(
-        self, prompt: TextOrMessages, reply: TextOrMessages, tools: Sequence[Schema] = ()
+        self,
+        prompt: TextOrMessages,
+        reply: TextOrMessages,
+        tools: Sequence[Schema] = (),
+        options: Mapping[str, Any] | None = None,
     ) -> Ids:
         """A prompt and its reply as a reward model reads them."""
         window = self.lm.window if self.lm.token_rules.truncate else None
-        return judged_ids(self.lm.tokenizer, self.template, prompt, reply, tools, window)
+        return judged_ids(self.lm.tokenizer, self.template, prompt, reply, tools, options, window)
 
     def parse(self, history: History, context: Context, sample: Generation) -> dict[str, Any]:
         """The action that a sample stands for, as fields of a `Decision`."""

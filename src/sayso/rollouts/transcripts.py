@@ -8,6 +8,7 @@ from typing import Any
 
 from sayso.chat.calls import Parsed
 from sayso.chat.messages import (
+    REASONING,
     Message,
     Schema,
     TextOrMessages,
@@ -15,6 +16,7 @@ from sayso.chat.messages import (
     content_of,
     from_row,
     read_messages,
+    read_options,
     read_tools,
     text_of,
 )
@@ -24,6 +26,11 @@ from sayso.envs.tables import read_rows
 from sayso.errors import UsageError, one_of
 
 COLUMNS = ("text", "completion", "messages", "conversations", "instruction", "steps")
+# Columns whose names say that they are part of the conversation. One that no shape has read is named.
+_SAID = (
+    *("system_prompt", "instruction", "input", "context", "documents", "functions"),
+    *(*REASONING, "output", "response"),
+)
 
 
 @dataclass(frozen=True)
@@ -89,8 +96,8 @@ def transcript_of(name: str, row: Mapping[str, Any], needs_reward: bool = False,
             turns = tuple(_played(step, row) for step in row["steps"])
             return Transcript(name, turns, _final_view(row, turns[-1].view))
         (first, *rest), unused = _demonstrated(row, gap)
-        if options := row.get("chat_template_kwargs"):
-            first = replace(first, view=replace(first.view, info={"chat_kwargs": dict(options)}))
+        if options := read_options(row.get("chat_template_kwargs")):
+            first = replace(first, view=replace(first.view, info={"chat_kwargs": options}))
         *earlier, last = first, *rest
         reward = finite_number(row["reward"]) if needs_reward else 0.0
         return Transcript(name, (*earlier, replace(last, reward=reward)), unused=unused)
@@ -148,6 +155,8 @@ def _demonstrated(row: dict[str, Any], gap: str) -> tuple[tuple[Turn, ...], tupl
         tools = ()
     if not isinstance(reply, str) and reply[-1]["role"] != "assistant":
         unused.append("the messages after the assistant's last one")
+    said = text_of(prompt) + text_of(reply)
+    unused += [f"the column {key!r}" for key in _SAID if row.get(key) and str(row[key]).strip() not in said]
     return turns_of(prompt, reply, tools), tuple(unused)
 
 
