@@ -51,6 +51,12 @@ def test_a_solved_task_is_no_fault(name):
     )
 
 
+def test_imitation_may_lower_the_entropy():
+    falling = {"entropy": [1.0] + [0.001] * 6, "grad_norm": [0.5] * 7}
+    assert not found(**falling)
+    assert [began for began, _ in found(**falling, ratio_error=[0.01] * 7)] == [2]
+
+
 def test_a_few_unlucky_updates_are_no_fault():
     assert not found(flat_groups=[1, 1, 1, 1, 0.5] * 3, cut_share=[0.9, 0.9, 0.2] * 5, mixed_groups=[0] * 15)
     assert not found(flat_groups=[1, 0.5, 1], cut_share=[0.1, 0.2, 0.9])

@@ -67,6 +67,9 @@ class Monitor:
         self._first: dict[str, list[Metrics]] = {key: [] for key in _SENTENCES}  # up to PATIENCE lines
 
     def add(self, line: Metrics) -> list[Finding]:
+        if "grad_norm" in line and not line.keys() & {"ratio_error", "flat_groups"}:
+            # This update imitated, which is meant to lower the entropy.
+            line = {name: value for name, value in line.items() if name != "entropy"}
         if "return" in line:
             self._untrained = self._untrained or line
             self._outcomes.append(line)

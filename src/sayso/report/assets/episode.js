@@ -11,8 +11,8 @@ const contentOf = ({ content }) =>
   Array.isArray(content) ? content.map((part) => part?.text ?? asText(part)).join("") : asText(content ?? "");
 
 // What the environment said before a step's action.
-const messagesOf = ({ messages, observation }) =>
-  messages ?? (observation ? [{ role: "environment", content: observation }] : []);
+const messagesOf = ({ messages, observation }, role = "environment") =>
+  messages ?? (observation ? [{ role, content: observation }] : []);
 
 // The state after the last action, in the form of a step. Null where the log or the page lacks it.
 function finalState(episode) {
@@ -27,7 +27,7 @@ function finalState(episode) {
 function conversation(episode) {
   const said = (step) => [
     step.snapshot ? bubble("state", "", html("pre", {}, step.snapshot)) : null,
-    messagesOf(step).map(message),
+    messagesOf(step, step === episode.steps[0] && !episode.goal ? "prompt" : undefined).map(message),
   ];
   const turns = episode.steps.map((step, at) => [
     step.goal ? message({ role: "goal", content: step.goal }) : null,
@@ -111,7 +111,9 @@ function earned(episode, at) {
     step.finished === false && html("span", { class: "bad" }, "cut at the length limit"),
     !step.logprobs?.length && html("span", {}, "a demonstration"),
     numbers.map(
-      ([name, value]) => isNumber(value) && html("span", {}, `${name} `, html("b", {}, plainly(value))),
+      ([name, value]) =>
+        isNumber(value) &&
+        html("span", {}, `${name} `, html("b", { class: value ? "" : "zero" }, plainly(value))),
     ),
     step.prompt ? read : null,
   );
