@@ -113,6 +113,19 @@ def test_a_failing_server_is_one_message_and_the_run_resumes(fault, message, wor
     assert runs.outcome(resumed) == runs.outcome(whole)
 
 
+def test_a_dropped_connection_changes_nothing(word_model, tmp_path):
+    seen = set()
+
+    def once_each(route, body):
+        if "return_token_ids" in body and body["seed"] not in seen:
+            seen.add(body["seed"])
+            hang_up()
+
+    with serving(word_model, fault=once_each) as server:
+        dropped, whole = (train(tmp_path / name, word_model, server) for name in ("dropped", "whole"))
+    assert runs.outcome(dropped) == runs.outcome(whole)
+
+
 def test_a_reload_that_did_nothing_is_noticed(word_model, tmp_path):
     with (
         serving(word_model, reloads=False) as server,
@@ -150,6 +163,7 @@ def test_mistakes_are_refused_before_the_model_loads(word_model, tmp_path):
         for settings, message in [
             ({}, "cannot be reached"),
             ({"rollout.server": "127.0.0.1"}, "must be a URL"),
+            ({"rollout.server": "http://127.0.0.1:80000"}, "must be a URL"),
             ({"model.lora": None}, "cannot load full weights"),
             ({"algorithm.name": "ilql", "data.path": "rows.jsonl"}, "ilql .*rollout.server"),
             ({"policy.kind": "random"}, "random .*rollout.server"),
@@ -161,7 +175,7 @@ def test_mistakes_are_refused_before_the_model_loads(word_model, tmp_path):
 def test_only_the_callers_url_is_contacted_and_none_of_it_is_stored(word_model, tmp_path, monkeypatch):
     with serving(word_model) as proxy, serving(word_model) as server:
         monkeypatch.setenv("HTTP_PROXY", proxy.url)
-        monkeypatch.setenv("VLLM_API_KEY", "a-secret-key")
+        monkeypatch.setenv("VLLM_API_KEY", "a-secret-key\n")
         run = train(tmp_path, word_model, server, {"rollout.server": f"{server.url}/v1/"})
         assert {key for _, _, key in server.requests} == {"Bearer a-secret-key"}
         stored = b"".join(runs.contents(run).values())

@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import httpx2 as httpx
@@ -15,6 +15,7 @@ from sayso.model.samples import Drawn
 
 Json = dict[str, Any]
 MOST_REQUESTS = 256  # of one worker at a time; vLLM's default batch is as large
+PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6)  # seconds before each repeat of a request whose connection broke
 API_KEY = "VLLM_API_KEY"  # the variable that the server itself reads
 
 
@@ -86,7 +87,7 @@ class VllmClient:
     ) -> httpx.Response:
         try:
             async with self._places, asyncio.timeout(timeout or self._timeout):
-                reply = await self._http.request(method, route, json=body)
+                reply = await self._request(method, route, body)
         except TimeoutError:
             raise SaysoError(
                 f"{self.name} did not answer /{route} within {self._timeout:g} s. "
@@ -103,6 +104,14 @@ class VllmClient:
             )
         return reply
 
+    async def _request(self, method: str, route: str, body: Json | None) -> httpx.Response:
+        # A live server drops connections too, when many come at once. A seeded request is safe to repeat.
+        for pause in PAUSES if body and "seed" in body else ():
+            with suppress(httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError):
+                return await self._http.request(method, route, json=body)
+            await asyncio.sleep(pause)
+        return await self._http.request(method, route, json=body)
+
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
@@ -118,9 +127,12 @@ def connect(url: str, timeout: float) -> Iterator[VllmClient]:
         base = httpx.URL(url.rstrip("/").removesuffix("/v1"))
     except httpx.InvalidURL:
         base = httpx.URL()
-    if base.scheme not in ("http", "https") or not base.host:
+    if base.scheme not in ("http", "https") or not base.host or not 0 <= (base.port or 0) < 2**16:
         raise UsageError("rollout.server must be a URL such as http://127.0.0.1:8000")
-    headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get(API_KEY)) else {}
+    key = os.environ.get(API_KEY, "").strip()
+    if not (key.isascii() and key.isprintable()):  # the HTTP client's own message would show the key
+        raise UsageError(f"{API_KEY} must be one line of ASCII text.")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     # vLLM closes a connection that is idle for 5 s, and a request sent just then would fail.
     limits = httpx.Limits(max_connections=MOST_REQUESTS, keepalive_expiry=2)
     http = httpx.AsyncClient(base_url=base, headers=headers, limits=limits, timeout=None, trust_env=False)
