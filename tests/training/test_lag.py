@@ -1,15 +1,18 @@
 """Playing while learning."""
 
+import os
 import signal
 import threading
 
 import pytest
 import runs
 import toy_envs
+from processes import wait_until
 
 import sayso
 from sayso.algorithms import clipped_loss, grpo_advantages
 from sayso.training import evaluation
+from sayso.training.trainer import Trainer
 
 MIXED = {"env.id": "toy_envs:Mixed", "algorithm.epochs": 1, "algorithm.kl": 0.1, "optimizer.lr": 1e-2}
 
@@ -139,3 +142,68 @@ def test_the_playing_copy_shares_the_frozen_weights(gpt2_folder, tmp_path, monke
     own, copied = trainers[0].policy.parameters(), trainers[0].actor.parameters()
     assert all((copied[name] is weight) != weight.requires_grad for name, weight in own.items())
     assert trainers[0].actor.reference is None
+
+
+def test_the_playing_copy_leaves_the_users_objects_alone(word_model, tmp_path):
+    class Judge:
+        def __init__(self):
+            self.client = threading.Lock()  # which cannot be copied
+
+        def __call__(self, replies):
+            return [1.0] * len(replies)
+
+    env = {"id": "sayso/Prompts-v0", "kwargs": {"prompts": ["say red", "say blue"], "reward": Judge()}}
+    run = runs.train(tmp_path, word_model, {"env": env, "rollout.lag": 1, "updates": 1})
+    assert runs.metrics(run)[0]["return"] == 1
+
+
+def test_an_info_that_holds_itself_is_left_out_of_the_checkpoint(word_model, tmp_path):
+    class Tangled(toy_envs.Echo):
+        def reset(self, *, seed=None, options=None):
+            room = {}
+            room["exit"] = room
+            return super().reset(seed=seed)[0], {"room": room, "size": 2}
+
+    run = runs.train(tmp_path, word_model, {"env.id": Tangled, "rollout.lag": 1, "updates": 1})
+    assert runs.state(run)["ahead"][0]["batch"]["steps"][0]["view"]["info"] == {"room": None, "size": 2}
+
+
+def test_a_resumed_run_plays_once_before_it_learns(word_model, tmp_path, monkeypatch):
+    settings, order = MIXED | {"rollout.lag": 1}, []
+    runs.train(tmp_path, word_model, settings, "updates=1")
+    for name, method in {"_play": Trainer._play, "_learn": Trainer._learn}.items():
+
+        def noting(*arguments, name=name, method=method):
+            order.append(name)
+            result = method(*arguments)
+            order.append(name)
+            return result
+
+        monkeypatch.setattr(Trainer, name, noting)
+    runs.train(tmp_path, word_model, settings)
+    assert order == ["_play", "_play", "_learn", "_learn"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
+def test_a_signal_ends_the_learning_and_saves_the_last_update(number, word_model, tmp_path, monkeypatch):
+    late = []
+
+    def loss(moves, settings):
+        if os.environ.get("SIGNAL") and len(runs.metrics(tmp_path / "broken")) == 1:
+            late.append(True)
+            if len(late) == 1:
+                signal.pthread_kill(threading.main_thread().ident, number)
+                wait_until(lambda: runs.state(tmp_path / "broken")["update"] == 1, 60)
+        return clipped_loss(moves, settings)
+
+    monkeypatch.setattr("toy_envs.own", lambda: sayso.Algorithm(grpo_advantages, loss), raising=False)
+    settings = MIXED | {"algorithm.name": "toy_envs:own", "algorithm.epochs": 3, "rollout.lag": 1}
+    settings |= {"accept_changes": True, "checkpoint.every": 0}
+    monkeypatch.setenv("SIGNAL", "1")
+    with pytest.raises(KeyboardInterrupt):
+        runs.train(tmp_path / "broken", word_model, settings)
+    assert len(late) == 1
+    monkeypatch.delenv("SIGNAL")
+    resumed, whole = (runs.train(tmp_path / name, word_model, settings) for name in ("broken", "whole"))
+    assert runs.outcome(resumed) == runs.outcome(whole)

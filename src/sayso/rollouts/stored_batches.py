@@ -1,6 +1,7 @@
 """A whole batch as JSON, for those that were played ahead of a checkpoint."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from sayso.envs.contract import View
@@ -15,7 +16,7 @@ def batch_to_json(batch: Batch) -> Json:
     decisions = [step.decision for step in steps.values()]
 
     def stored(episode: Episode) -> Json:
-        final_view = episode.final_view and vars(episode.final_view)
+        final_view = episode.final_view and _view_fields(episode.final_view)
         return vars(episode) | {
             "steps": [numbers[id(step)] for step in episode.steps],
             "final_view": final_view,
@@ -23,7 +24,9 @@ def batch_to_json(batch: Batch) -> Json:
 
     content = {
         "parts": {name: list(map(stored, part)) for name, part in vars(batch).items()},
-        "steps": [vars(step) | {"view": vars(step.view), "decision": None} for step in steps.values()],
+        "steps": [
+            vars(step) | {"view": _view_fields(step.view), "decision": None} for step in steps.values()
+        ],
         "decisions": list(map(decision_to_json, decisions, [None, *decisions])),
     }
     return json.loads(json.dumps(content, default=_plain, skipkeys=True))
@@ -47,6 +50,17 @@ def batch_from_json(content: Json) -> Batch:
     return Batch(**{name: list(map(episode, part)) for name, part in content["parts"].items()})
 
 
+def _view_fields(view: View) -> Json:
+    return vars(view) | {"info": {key: _storable(value) for key, value in view.info.items()}}
+
+
+def _storable(value: Any) -> Any:
+    try:
+        return json.loads(json.dumps(value, default=_plain, skipkeys=True))
+    except (TypeError, ValueError, RecursionError):  # it holds itself, for example
+        return None
+
+
 def _view(fields: Json) -> View:
     tupled: Json = {
         name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
@@ -55,4 +69,6 @@ def _view(fields: Json) -> View:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
     return value.tolist() if hasattr(value, "tolist") else None

@@ -14,6 +14,7 @@ from sayso.config.loading import replaced
 from sayso.config.schema import Config, DistributedConfig
 from sayso.distributed.group import Group
 from sayso.distributed.tensors import full_tensor
+from sayso.errors import blame
 from sayso.policies.base import Policy
 from sayso.rollouts.records import Json
 from sayso.rollouts.stored_batches import batch_from_json, batch_to_json
@@ -48,18 +49,22 @@ class LaggedTrainer(Trainer):
         super().__init__(config, algorithm, policy, group, resources, (actor, playing))
         # Held as JSON, so that a resumed run learns from the same batches as an unbroken one.
         self.ahead: deque[Json] = deque()
+        self.has_played = False  # in this process
         self.thread = resources.enter_context(ThreadPoolExecutor(1, "sayso-learner"))
         if torch.cuda.is_initialized():  # each thread has its own current device
             self.thread.submit(torch.cuda.set_device, torch.cuda.current_device())
 
     def _play_and_learn(self) -> tuple[Played, Metrics]:
-        while len(self.ahead) < self.config.rollout.lag:
+        lag = self.config.rollout.lag
+        # The first play runs alone: a reward may load its model then, which changes torch's default dtype.
+        while len(self.ahead) < lag or not self.has_played:
             self._play_ahead()
         first, before = self.ahead[0], self.times["time_rollout"]
         played = Played(batch_from_json(first["batch"]), first["steps"], first["curve"])
         learning = self.thread.submit(self._learn, played.batch)
         try:
-            self._play_ahead()  # after the last update too, so that the run can be extended
+            if len(self.ahead) == lag:
+                self._play_ahead()  # after the last update too, so that the run can be extended
             stats = learning.result()
         except BaseException:
             if learner := self._stage(self.update).learner:
@@ -77,6 +82,7 @@ class LaggedTrainer(Trainer):
         self.ahead.append(
             {"batch": batch_to_json(played.batch), "steps": played.steps, "curve": played.curve}
         )
+        self.has_played = True
 
     @torch.no_grad()
     def _hand_over(self) -> None:
@@ -100,9 +106,12 @@ class LaggedTrainer(Trainer):
 
 
 def _playing_copy(policy: Policy, group: Group, playing: Group) -> Policy:
-    """A copy that works on another group. It shares the weights that never change, and has no reference."""
+    """A copy that works on another group. It shares the settings and frozen weights, and has no reference."""
     changing = policy.stored()
     shared: list[Any] = [weight for name, weight in policy.parameters().items() if name not in changing]
     shared += [weight.quant_state for weight in shared if hasattr(weight, "quant_state")]
+    if config := getattr(policy, "config", None):  # its kwargs may hold clients and whole models
+        shared += [config, *vars(config).values()]
     swaps = {id(group): playing, id(getattr(policy, "reference", None)): None}
-    return copy.deepcopy(policy, {id(each): each for each in shared} | swaps)
+    with blame("copying the policy for rollout.lag"):
+        return copy.deepcopy(policy, {id(each): each for each in shared} | swaps)
