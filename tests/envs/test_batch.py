@@ -1,6 +1,8 @@
 import os
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -124,6 +126,22 @@ def test_a_dead_process_is_named_and_the_others_end(tmp_path):
         with pytest.raises(SaysoError, match="process 1 ended with exit code 7 during step"):
             batch.step({0: "up", 1: "die"})
     assert [alive(pid) for pid in recorded_pids(tmp_path)] == [False, False]
+
+
+@pytest.mark.slow
+def test_ctrl_c_during_a_step_closes_the_environments_of_the_other_processes(tmp_path, capfd):
+    def interrupt():
+        wait_until((tmp_path / "hanging").exists)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    batch = EnvBatch("scripted_envs:Counter", {"folder": tmp_path}, [0, 1], parallel=2)
+    batch.reset({0: 0, 1: 1})
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt), batch:
+        batch.step({0: "up", 1: "hang"})
+    assert [alive(pid) for pid in recorded_pids(tmp_path)] == [False, False]
+    assert sum((tmp_path / f"{pid}.closed").exists() for pid in recorded_pids(tmp_path)) == 1
+    assert "Traceback" not in capfd.readouterr().err
 
 
 @pytest.mark.slow

@@ -5,12 +5,14 @@ import itertools
 import threading
 
 import chats
+import gymnasium as gym
 import pytest
 import runs
 import toy_envs
 from chats import say
 
 import sayso
+from sayso.envs.rlhf import Prompts
 
 MIXED = {
     "algorithm.epochs": 1,
@@ -36,8 +38,8 @@ def assert_alike(run, expected):
         assert own == pytest.approx(other, abs=1e-3)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
-def test_an_episode_goes_on_while_anothers_step_waits(algorithm, word_model, tmp_path):
+@pytest.mark.parametrize(("algorithm", "limit"), [("ppo", 256), ("grpo", 2)])
+def test_an_episode_goes_on_while_anothers_step_waits(algorithm, limit, word_model, tmp_path):
     calls, done = itertools.count(), []
 
     class Blocking(toy_envs.Echo):
@@ -48,7 +50,48 @@ def test_an_episode_goes_on_while_anothers_step_waits(algorithm, word_model, tmp
             return super().step(action)
 
     settings = {"env.id": Blocking, "env.kwargs.turns": 3, "algorithm.name": algorithm, "updates": 1}
-    assert runs.metrics(runs.train(tmp_path, word_model, settings))[0]["steps"] == 12
+    run = runs.train(tmp_path, word_model, settings, {"env.concurrency": limit})
+    assert runs.metrics(run)[0]["steps"] == 12
+
+
+@pytest.mark.parametrize("waiting", ["environment", "wrapper"])
+def test_an_async_step_works_under_gymnasiums_time_limit(waiting, word_model, tmp_path, monkeypatch):
+    begun = []
+
+    async def meet():
+        begun.append(True)
+        await until(lambda: len(begun) >= 4)
+
+    class Inner(toy_envs.Echo):
+        async def step(self, action):
+            await meet()
+            return super().step(action)
+
+    class Outer(gym.Wrapper):
+        async def step(self, action):
+            await meet()
+            return super().step(action)
+
+    make = {"environment": lambda: Inner(turns=9), "wrapper": lambda: Outer(toy_envs.Echo(turns=9))}[waiting]
+    monkeypatch.setitem(
+        gym.registry, "Met-v0", gym.envs.registration.EnvSpec("Met-v0", make, max_episode_steps=2)
+    )
+    run = runs.train(tmp_path, word_model, {"env.id": "Met-v0", "updates": 1})
+    assert [(line["stop"], len(line["steps"])) for line in runs.episodes(run)] == [("time_limit", 2)] * 4
+
+
+def test_a_subclass_keeps_its_step_many_beside_an_async_reward(word_model, tmp_path):
+    async def one(replies):
+        return [1.0] * len(replies)
+
+    class Doubled(Prompts):
+        @staticmethod
+        async def step_many(envs, actions):
+            results = await asyncio.to_thread(Prompts.step_many, envs, actions)
+            return [(seen, 2 * reward, *rest) for seen, reward, *rest in results]
+
+    env = {"id": Doubled, "kwargs": {"prompts": ["say red", "say blue"], "reward": one}}
+    assert runs.metrics(runs.train(tmp_path, word_model, {"env": env, "updates": 1}))[0]["return"] == 2
 
 
 @pytest.mark.slow
@@ -94,17 +137,24 @@ def test_parallel_runs_more_steps_at_once_than_there_are_cores(gpt2_folder, tmp_
     assert_alike(run, runs.train(tmp_path / "plain", gpt2_folder, settings, "env.id=toy_envs:Mixed"))
 
 
-def test_a_step_that_fails_is_named_though_another_hangs(word_model, tmp_path):
-    calls = itertools.count()
+@pytest.mark.slow
+def test_a_step_that_fails_is_named_though_another_hangs_and_all_are_closed(word_model, tmp_path):
+    calls, played, closed = itertools.count(), [], []
 
     class Fragile(toy_envs.Echo):
         async def step(self, action):
+            played.append(self)
             if next(calls) == 0:
                 await asyncio.Event().wait()
             raise RuntimeError("no answer")
 
+        def close(self):
+            closed.append(self)
+
     with pytest.raises(sayso.UsageError, match=r"step \(seed \d+\) raised RuntimeError: no answer"):
         runs.train(tmp_path, word_model, {"env.id": Fragile})
+    assert len(played) == 4
+    assert set(played) <= set(closed)
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +192,31 @@ def test_an_async_tool_holds_up_only_its_group_whose_replies_are_rewarded_togeth
     run = train_with_tool(tmp_path, caller, ring, longest)
     assert [(len(batch), len(set(batch))) for batch in batches] == [(4, 1), (4, 1)]
     assert runs.metrics(run)[0]["first_ratio_error"] < 1e-5
+
+
+@pytest.mark.slow
+def test_a_lagged_run_that_fails_calls_no_tool_twice(caller, tmp_path):
+    calls, failures = [], []
+
+    async def ring():
+        """Ring the bell."""
+        calls.append(True)
+        return "ding"
+
+    def length(completions, trainer_state):
+        if trainer_state.global_step == 2 and failures:
+            raise failures.pop()
+        return list(map(len, completions))
+
+    settings = {"rollout.lag": 1, "updates": 2, "accept_changes": True}
+    whole = train_with_tool(tmp_path / "whole", caller, ring, length, settings)
+    count = len(calls)
+    failures.append(RuntimeError("no verdict"))
+    with pytest.raises(sayso.UsageError, match="no verdict"):
+        train_with_tool(tmp_path / "broken", caller, ring, length, settings)
+    resumed = train_with_tool(tmp_path / "broken", caller, ring, length, settings)
+    assert runs.outcome(resumed) == runs.outcome(whole)
+    assert len(calls) == 2 * count > 0
 
 
 def test_parallel_runs_plain_tools_and_rewards_at_the_same_time(caller, tmp_path):

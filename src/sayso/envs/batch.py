@@ -110,10 +110,8 @@ def _build(
         with watch.waiting(f"{factory.id}: the constructor"):
             return first.make_sibling() if hasattr(type(first), "make_sibling") else factory.build()
 
-    plain, concurrent = (
-        LocalEnvs(factory.id, envs, watch),
-        ConcurrentEnvs(factory.id, envs, watch, lanes, threaded),
-    )
+    plain = LocalEnvs(factory.id, envs, watch)
+    concurrent = ConcurrentEnvs(factory.id, envs, watch, lanes, threaded)
     try:
         for index in indices:
             envs[index] = lanes.start(index, make).result() if threaded else make()

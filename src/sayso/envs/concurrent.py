@@ -11,21 +11,23 @@ from typing import Any, TypeVar
 from sayso.envs.contract import Outcome, View
 from sayso.envs.hangs import HangWatch
 from sayso.envs.local import LocalEnvs
-from sayso.envs.waiting import settle
+from sayso.envs.waiting import in_thread, settle
 from sayso.errors import SaysoError
 
 T = TypeVar("T")
 Actions = dict[int, str]
 
 POLL = 0.005  # seconds for which finished steps wait for others, to be served with them
+GRACE = 1.0  # seconds for which closing waits for the steps under way, and then for their environments
+SHARED_BEYOND = 1024  # the environments of a process from which on they share threads
 
 
 class Lanes:
-    """A thread for each environment, up to a limit. A call that hangs does not keep the process alive."""
+    """A thread for each environment. A call that hangs does not keep the process alive."""
 
     def __init__(self, indices: Sequence[int], limit: int) -> None:
-        self.limit = limit
-        self.of = {index: place % limit for place, index in enumerate(indices)}
+        self.limit = limit  # of the steps that run at once
+        self.of = {index: place % max(limit, SHARED_BEYOND) for place, index in enumerate(indices)}
         self._queues: dict[int, queue.SimpleQueue[Callable[[], None] | None]] = {}
 
     def start(self, index: int, function: Callable[[], T]) -> Future[T]:
@@ -102,8 +104,12 @@ class ConcurrentEnvs(LocalEnvs):
         return self._in_lane(index, partial(super().reset, index, seed))
 
     def close(self) -> list[SaysoError]:
-        busy = {self._lanes.of[index] for actions in self._running.values() for index in actions}
-        self._envs = {index: env for index, env in self._envs.items() if self._lanes.of[index] not in busy}
+        busy = {self._lanes.of[min(self._running[each])] for each in wait(self._running, GRACE).not_done}
+        stuck = {index: env for index, env in self._envs.items() if self._lanes.of[index] in busy}
+        self._envs = {index: env for index, env in self._envs.items() if index not in stuck}
+        # Their `close` may end what the step waits for, or may itself wait for the step.
+        closers = [LocalEnvs(self._name, {index: env}, self._watch).close for index, env in stuck.items()]
+        wait(list(map(in_thread, closers)), GRACE)
         try:
             return super().close()
         finally:

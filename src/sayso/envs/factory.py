@@ -1,6 +1,7 @@
 """From an `env.id` and its `env.kwargs` to an environment."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from minigrid.minigrid_env import MiniGridEnv
 from sayso.envs.babyai.guards import check_sizes
 from sayso.envs.babyai.text import TEXT_OPTIONS, BabyAIText, needs_text
 from sayso.envs.contract import TextEnv
+from sayso.envs.waiting import is_async, result_of
 from sayso.errors import UsageError, blame, suggest
 from sayso.importing import find_callable, import_module, is_user_code
 
@@ -59,6 +61,7 @@ class Factory:
                 check_sizes(rest)
             env = self._construct(rest)
             require_methods(env)
+            _wait_below_wrappers(env)
             return BabyAIText(env, **wording) if needs_text(env) else env
 
     @property
@@ -127,10 +130,30 @@ def require_methods(env: Any) -> None:
 
 def optional_method(env: Any, name: str) -> Callable[..., Any] | None:
     """A method of the environment, or of one that it wraps."""
-    while not hasattr(env, name) and isinstance(env, gym.Wrapper | _Adapter):
-        env = env.env
-    method = getattr(env, name, None)
+    method = next((getattr(layer, name) for layer in _layers(env) if hasattr(layer, name)), None)
     return method if callable(method) else None
+
+
+def has_async_step(env: Any) -> bool:
+    """Whether the environment's `step` is async, or that of one which it wraps."""
+    return any(is_async(inspect.unwrap(layer.step)) for layer in _layers(env))
+
+
+def _layers(env: Any) -> list[Any]:
+    """The environment and those that it wraps, from the outside in."""
+    return [env, *_layers(env.env)] if isinstance(env, gym.Wrapper | _Adapter) else [env]
+
+
+def _wait_below_wrappers(env: Any) -> None:
+    """Give plain wrappers, such as Gymnasium's time limit, the results of the async methods below them."""
+
+    def waited(method: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(method)(lambda *args, **kwargs: result_of(method(*args, **kwargs)))
+
+    for name in ("reset", "step"):
+        outermost = next((layer for layer in _layers(env) if is_async(getattr(layer, name))), env)
+        if outermost is not env:
+            setattr(outermost, name, waited(getattr(outermost, name)))
 
 
 def _keywords(creator: Any) -> list[str]:

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from sayso.envs.contract import Outcome, Problem, View, mend, read_prompt, read_reset, read_step, show
-from sayso.envs.factory import optional_method
+from sayso.envs.factory import has_async_step, optional_method
 from sayso.envs.hangs import HangWatch
-from sayso.envs.waiting import is_async, result_of
+from sayso.envs.waiting import result_of
 from sayso.errors import SaysoError, UsageError, blame
 
 logger = logging.getLogger("sayso")
@@ -34,14 +34,16 @@ class LocalEnvs:
     @property
     def steps_apart(self) -> bool:
         """Whether its `step_many` can also be started for a few environments, and waited for later."""
-        return hasattr(type(self._first), "start_many")
+        # An inherited start_many would bypass a subclass's step_many.
+        owner = next((vars(each) for each in type(self._first).__mro__ if "step_many" in vars(each)), ())
+        return "start_many" in owner
 
     @property
     def waits(self) -> bool:
         """Whether its steps call an async function."""
         if self.steps_together or not self._envs:
             return self.steps_apart and self._first.waits
-        return is_async(getattr(self._first, "unwrapped", self._first).step)
+        return has_async_step(self._first)
 
     @property
     def _first(self) -> Any:
@@ -134,7 +136,8 @@ class LocalEnvs:
     def _step_many(self, actions: Mapping[int, str], started: Callable[[], Any] | None) -> dict[int, Any]:
         envs = [self._envs[index] for index in actions]
         with self._guard("step"):
-            results = list(started() if started else envs[0].step_many(envs, list(actions.values())))
+            given = started() if started else envs[0].step_many(envs, list(actions.values()))
+            results = list(result_of(given))
             if len(results) != len(envs):
                 raise UsageError(f"step_many returned {len(results)} results for {len(envs)} environments.")
         return dict(zip(actions, results, strict=True))

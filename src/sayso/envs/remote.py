@@ -4,7 +4,9 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
+import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +18,7 @@ from gymnasium.vector import AsyncVectorEnv
 from sayso.errors import SaysoError, blame
 
 _SECONDS_TO_CLOSE = 10
+_SECONDS_AFTER_INTERRUPT = 3
 
 Build = Callable[[Sequence[int]], Any]  # gives the LocalEnvs of some indices
 
@@ -25,6 +28,7 @@ class RemoteEnvs:
 
     def __init__(self, name: str, build: Build, indices: Sequence[int], processes: int) -> None:
         self._name = name
+        self._calling = False  # stays True where Ctrl-C cuts a call short
         hosts = [partial(_Host, name, build, indices[start::processes]) for start in range(processes)]
         try:
             # A fork would inherit the threads and the CUDA state of the trainer.
@@ -39,6 +43,9 @@ class RemoteEnvs:
         if self._vector.closed:
             return []
         try:
+            if self._calling:
+                self._hang_up()
+                return []
             self._vector.call_async("close_envs")
             return [error for errors in self._vector.call_wait(_SECONDS_TO_CLOSE) for error in errors]
         except (EOFError, OSError, multiprocessing.TimeoutError):
@@ -47,16 +54,26 @@ class RemoteEnvs:
             self._kill()
 
     def call(self, method: str, request: Mapping[int, Any]) -> dict[int, Any]:
+        self._calling = True
         try:
             answers = self._vector.call("serve", method, dict(request))
         except (EOFError, OSError) as error:
             raise SaysoError(f"{self._name}: {self._deaths()} during {method}.") from error
+        self._calling = False
         merged: dict[int, Any] = {}
         for answer in map(cloudpickle.loads, answers):
             if isinstance(answer, SaysoError):
                 raise answer
             merged |= answer
         return {index: merged[index] for index in request if index in merged}
+
+    def _hang_up(self) -> None:
+        """Close the pipes, whose answers may be half read. A process then closes its environments."""
+        for pipe in filter(None, self._vector.parent_pipes):
+            pipe.close()
+        deadline = time.monotonic() + _SECONDS_AFTER_INTERRUPT
+        for process in self._vector.processes:
+            process.join(max(deadline - time.monotonic(), 0))
 
     def _deaths(self) -> str:
         """Name the processes that have ended, and end the rest."""
@@ -104,6 +121,12 @@ class _Host(gym.Env):
 
     def close_envs(self) -> list[SaysoError]:
         return [] if self._envs is None else self._envs.close()
+
+    def close(self) -> None:
+        """Gymnasium calls this when the parent has hung up."""
+        if self._envs is not None:
+            self._envs.close()
+            sys.exit()  # in place of the broken pipe's traceback
 
 
 def _follow_parent() -> None:

@@ -50,6 +50,13 @@ def settle(future: Future[T], function: Callable[[], T]) -> None:
         future.set_exception(error)
 
 
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """Start a call that does not keep the process alive if it hangs."""
+    future: Future[T] = Future()
+    threading.Thread(target=settle, args=(future, function), name="sayso-call", daemon=True).start()
+    return future
+
+
 def done(result: T) -> Future[T]:
     future: Future[T] = Future()
     future.set_result(result)
@@ -76,9 +83,7 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
     """
     if threading.current_thread() is threading.main_thread() and hasattr(signal, "setitimer"):
         return _under_alarm(seconds, function)
-    future: Future[T] = Future()
-    threading.Thread(target=settle, args=(future, function), name="sayso-call", daemon=True).start()
-    if not wait([future], seconds).done:
+    if not wait([future := in_thread(function)], seconds).done:
         raise TimeIsUp
     return future.result()
 

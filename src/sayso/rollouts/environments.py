@@ -1,5 +1,6 @@
 """A run's environments, divided among its workers. Every worker sees every result."""
 
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from sayso.config.schema import EnvConfig
 from sayso.distributed.group import Group
 from sayso.envs.batch import EnvBatch
 from sayso.envs.contract import Outcome, Problem, View
+from sayso.errors import SaysoError
 
 T = TypeVar("T")
 
@@ -19,6 +21,7 @@ class Environments:
         self.settings = settings
         self.count = count
         self.group = group
+        self.timeout = timeout
         self.own = range(group.rank, count, group.size)
         arguments = env_arguments(settings)
         self.batch = EnvBatch(
@@ -48,8 +51,19 @@ class Environments:
     def finished(self, indices: Iterable[int]) -> dict[int, tuple[Outcome, Any]]:
         """Wait until some of the submitted steps have ended, and give their results."""
         waited, results = dict.fromkeys(indices), dict[int, tuple[Outcome, Any]]()
+        since = time.monotonic()
+
+        def poll(own: dict[int, Any]) -> dict[int, tuple[Outcome, Any]]:
+            # Workers go on exchanging while a step hangs, so no exchange ever times out.
+            if self.group.size > 1 and self.timeout and time.monotonic() - since > self.timeout:
+                raise SaysoError(
+                    f"a step of {self.settings.id} has stalled: the others waited {self.timeout:g} s. "
+                    "If it is that slow, raise distributed.timeout."
+                )
+            return self._with_snapshots(self.batch.finished(own))
+
         while not results:
-            results = self._on_owners(waited, lambda own: self._with_snapshots(self.batch.finished(own)))
+            results = self._on_owners(waited, poll)
         return results
 
     def expert(self, indices: Iterable[int]) -> dict[int, str]:
