@@ -11,8 +11,10 @@ import psutil
 import pytest
 import runs
 import torch
-from processes import alive, wait_until
+from processes import alive, recorded_pids, wait_until
 
+from sayso import SaysoError
+from sayso.distributed.group import join
 from sayso.distributed.launch import run_workers
 
 THREE_UPDATES = {"updates": 3, "algorithm.entropy": 0.01}
@@ -108,6 +110,32 @@ def test_a_killed_worker_is_named_and_the_run_goes_on_from_its_checkpoint(traine
     assert "Traceback" not in done.stderr
     assert "resuming after update 1" in done.stdout
     assert_same_run(tmp_path / "run", trained / "unbroken")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("kill", "Worker 1 was killed by SIGKILL"), ("explode", "raised RuntimeError: the simulator exploded")],
+)
+def test_a_failure_of_the_playing_copy_is_named_and_leaves_no_process(fault, message, command, tmp_path):
+    (tmp_path / f"{fault}.fault").touch()
+    arguments = [sys.executable, *command, "workers=2", "rollout.lag=1"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=False)
+    assert done.returncode
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    assert [alive(pid) for pid in recorded_pids(tmp_path)] == [False, False]
+
+
+def train_with_short_patience(job):
+    with join():  # the workers' own exchanges keep the long timeout
+        return train_all([(*job, {"env.id": "faulty_envs:Stuck", "distributed.timeout": 3})])
+
+
+@pytest.mark.slow
+def test_an_async_step_that_hangs_is_named_at_the_timeout(gpt2_folder, tmp_path):
+    with pytest.raises(SaysoError, match="Worker 1 failed: a step of faulty_envs:Stuck has stalled"):
+        run_workers(train_with_short_patience, (tmp_path, gpt2_folder), workers=2)
 
 
 @pytest.fixture

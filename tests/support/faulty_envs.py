@@ -1,5 +1,6 @@
 """An environment that brings worker 1 to grief, once, at a known point of a run."""
 
+import asyncio
 import itertools
 import os
 import signal
@@ -15,6 +16,8 @@ class Faulty(Mixed):
     steps = itertools.count(1)
 
     def step(self, action):
+        if "RANK" in os.environ:
+            Path(os.environ["FAULTS"], f"{os.getpid()}.pid").touch()
         if os.environ.get("RANK") == "1" and next(self.steps) == 10:
             folder = Path(os.environ["FAULTS"])
             for fault in sorted(folder.glob("*.fault"))[:1]:
@@ -30,3 +33,12 @@ class Faulty(Mixed):
 
     def pause(self, folder):
         wait_until((folder / "go").exists)
+
+
+class Stuck(Mixed):
+    """On worker 1, its async step never returns."""
+
+    async def step(self, action):
+        if os.environ.get("RANK") == "1":
+            await asyncio.Event().wait()
+        return super().step(action)
