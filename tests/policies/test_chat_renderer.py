@@ -254,6 +254,22 @@ def test_a_response_template_parses_reasoning_and_calls():
     assert good.message == say("assistant", reasoning_content="hm", tool_calls=[call("add", a=7)])
     for broken in map(parsed, ['{"name": ', "[1]", '{"name": "add", "arguments": 3}']):
         assert (len(broken.broken_calls), "tool_calls" in broken.as_message) == (1, False)
+    steps, asked = [], view_of([say("user", "?")], TOOLS)
+    sampled(rendering, steps, asked, "<tool_call>", "{", "</tool_call>", "<|shut|>")
+    answered = rendering.render(History(steps, view_of([say("tool", "error")], TOOLS)))
+    assert "<tool_call>{</tool_call><|shut|>" in text_of(rendering, answered.context)
+    musing = sampled(rendering, [], asked, "<think>", chats.tagged("add"), "</think>", "3", "<|shut|>")
+    assert musing.message == say("assistant", "3", reasoning_content=chats.tagged("add"))
+
+
+@pytest.mark.parametrize("opens", [False, True])
+@pytest.mark.parametrize("thought", ["Use <tool_call> tags", chats.tagged("add", a=9)])
+def test_thinking_about_a_call_is_no_call(thought, opens):
+    rendering = renderer(chats.PLAIN.replace("assistant\\n", "assistant\\n" + "<think>\\n" * opens))
+    pieces = ["<think>"] * (not opens) + [thought, "</think>", chats.tagged("add", a=1), "<|shut|>"]
+    reply = sampled(rendering, [], view_of([say("user", "?")], TOOLS), *pieces)
+    assert (reply.message["tool_calls"], reply.broken_calls) == ([call("add", a=1)], ())
+    assert thought in reply.message["content"]
 
 
 @pytest.mark.parametrize("vocabulary", chats.VOCABULARIES)

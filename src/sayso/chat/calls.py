@@ -10,6 +10,7 @@ from typing import Any
 from sayso.chat.messages import Message, Schema, content_of, function_of, read_call, text_of
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
+_THOUGHT = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,13 @@ class Parsed:
     broken_calls: tuple[str, ...] = ()
 
 
-def parse_tagged_calls(text: str) -> Parsed:
-    """Read JSON objects between `<tool_call>` and `</tool_call>`. A broken call stays in the content."""
+def parse_tagged_calls(text: str, opened: str = "") -> Parsed:
+    """Read JSON objects between `<tool_call>` and `</tool_call>`. A broken call stays in the content.
+
+    To think about a call is not to make it. `opened` is the tag of a thinking block that the prompt began.
+    """
     calls, broken = [], []
+    start = thought.end() - len(opened) if (thought := _THOUGHT.match(opened + text)) else 0
 
     def take(found: re.Match[str]) -> str:
         try:
@@ -34,7 +39,7 @@ def parse_tagged_calls(text: str) -> Parsed:
             return found[0]
         return ""
 
-    rest = _TAGGED.sub(take, text)
+    rest = text[:start] + _TAGGED.sub(take, text[start:])
     said = {"content": rest.strip(), "tool_calls": calls} if calls else {"content": text}
     return Parsed({"role": "assistant", **said}, tuple(broken))
 

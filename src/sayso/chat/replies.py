@@ -7,7 +7,17 @@ from functools import cached_property
 from sayso.chat.calls import CallForm, Parsed, checked_call, parse_tagged_calls
 from sayso.chat.conversation import Conversation
 from sayso.chat.messages import Schema
-from sayso.chat.template import ANSWER, ASK, CALL, MARK, OTHER_MARK, THINKING_TAG, TOOL, ChatTemplate
+from sayso.chat.template import (
+    ANSWER,
+    ASK,
+    CALL,
+    MARK,
+    OTHER_MARK,
+    THINKING_TAG,
+    TOOL,
+    ChatTemplate,
+    open_tag,
+)
 from sayso.chat.tokens import Ids
 
 
@@ -39,9 +49,9 @@ class ReplyParser:
         elif tools and self._call_form:
             found = self._call_form.parse(raw) or found
         if tools and not (found.broken_calls or "tool_calls" in found.message):
-            tagged = parse_tagged_calls(shown)
+            tagged = parse_tagged_calls(shown, open_tag(prompt))
             found = tagged if tagged.broken_calls or "tool_calls" in tagged.message else found
-        content = found.message.get("content", "")
+        content = found.message.get("content", text)
         if not isinstance(content, str):
             return Parsed(plain, found.broken_calls)
         return Parsed(plain | found.message | {"content": self._cleaned(content)}, found.broken_calls)

@@ -86,7 +86,7 @@ class ChatTemplate:
         before, answer = self.demonstration(conversation, ANSWER)
         if not _NO_THINKING.search(text.removeprefix(before)):
             text = before + answer.partition(MARK)[0]  # as the template writes a reply that only answers
-        return f"{text}{tag[0]}/{tag[1:]}\n\n" if (tag := _open_tag(text)) else text
+        return f"{text}{tag[0]}/{tag[1:]}\n\n" if (tag := open_tag(text)) else text
 
     def demonstration(self, conversation: Conversation, reply: Message) -> tuple[str, str]:
         """The text that precedes a reply, and the reply's own text up to its end token."""
@@ -95,7 +95,7 @@ class ChatTemplate:
         is_thought = THINKING_TAG.search(content) and "tool_calls" not in reply
         if is_thought and squeezed(content) not in squeezed(turn):
             # A template that hides even the last turn's thinking is meant for reading alone.
-            if opener := _open_tag(asked):
+            if opener := open_tag(asked):
                 content = content.lstrip().removeprefix(opener).lstrip()
             return asked, content + self.end_text
         if conversation.messages and not turn.startswith(asked):
@@ -311,7 +311,7 @@ class ChatTemplate:
         return self.speller.decode([token])
 
 
-def _open_tag(text: str) -> str:
+def open_tag(text: str) -> str:
     """The tag with which a text ends, if that opens a thinking block."""
     end = text.rstrip()[-40:]
     tag = next((tag for tag in THINKING_TAG.findall(end) if end.endswith(tag)), "")
