@@ -4,8 +4,10 @@ import pytest
 import runs
 import tiny
 
+from sayso.envs import Outcome, View
 from sayso.policies import renderer
 from sayso.rollouts import runner
+from sayso.types import Decision
 
 ENDLESS = {"env.id": "toy_envs:Corridor", "env.count": 1, "algorithm.steps": 10, "eval.curve": False}
 
@@ -51,3 +53,11 @@ def test_a_growing_history_is_stored_once_and_resumes_exactly(family, tmp_path):
         sizes.append(len(str(runs.state(broken)["source"])))
     assert sizes[1] < 4.2 * sizes[0]
     assert runs.outcome(broken) == runs.outcome(runs.train(tmp_path / "whole", model, settings, "updates=4"))
+
+
+def test_an_episode_that_has_offered_tools_at_any_step_is_not_replayed():
+    episode = runner.OpenEpisode(0, 0, 0, View("a"), None)
+    assert episode.replayable
+    for tools in (({"name": "send"},), ()):
+        episode.add(Decision("go"), Outcome(View("b", tools=tools), 0.0), None, 9)
+        assert not episode.replayable

@@ -38,8 +38,8 @@ class OpenEpisode:
     @property
     def replayable(self) -> bool:
         """Whether a resume may take the steps again. Those that call tools may have side effects."""
-        first = self.steps[0].view if self.steps else self.view
-        return bool(first.info.get("replayable", not (first.tools or self.view.tools)))
+        views = [*(step.view for step in self.steps), self.view]
+        return bool(views[0].info.get("replayable", not any(view.tools for view in views)))
 
     def episode(self, start: int = 0, final_value: float = 0.0) -> Episode:
         """The record of the steps from `start` on."""
