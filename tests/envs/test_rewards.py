@@ -126,6 +126,7 @@ def test_tools_that_the_model_is_not_shown_are_named(caplog):
     ("row", "answer"),
     [
         ({"Instruction": "Add.", "Input": "1, 2", "Output": "3"}, "3"),
+        ({"messages": [say("user", "Add.\n\n1, 2"), say("assistant", "It is 3.")], "completion": "3"}, "3"),
         ({"instruction": "Add.", "input": "1, 2", "output": "3"}, "3"),
         (
             {"conversations": [{"from": "human", "value": "Add.\n\n1, 2"}, {"from": "gpt", "value": "3"}]},

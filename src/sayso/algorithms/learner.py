@@ -127,10 +127,8 @@ class PolicyLearner(Learner):
         )
         episode = torch.tensor(places)[step]
         # An episode that no reward has judged is no baseline for the others, and has no advantage.
-        is_judged, advantages = (
-            torch.tensor([each.is_judged for each in episodes])[episode],
-            torch.zeros(len(step)),
-        )
+        is_judged = torch.tensor([each.is_judged for each in episodes])[episode]
+        advantages = torch.zeros(len(step))
         if judged := [each for each in episodes if each.is_judged]:
             advantages[is_judged] = self._advantages(judged)
         whitens = self.algorithm.critic and self.settings.whiten and judged

@@ -239,9 +239,9 @@ def _prompt_and_columns(record: dict[str, Any], column: str) -> tuple[TextOrMess
         asked -= 1
     if not asked:
         raise UsageError("the dialogue has nothing before the assistant's reply.")
-    if messages[-1]["role"] == "tool":
+    if messages[-1]["role"] != "assistant":
         return messages, row
-    return messages[:asked], row | ({"completion": messages[asked:]} if messages[asked:] else {})
+    return messages[:asked], row | {"completion": row.get("completion") or messages[asked:]}
 
 
 def _hash(text: str) -> bytes:

@@ -30,12 +30,10 @@ class Dialogue:
             asked -= 1  # a result means nothing without the question and the call
         so_far = self._heard(Conversation([]), _new_view(history, asked), 0)
         for number, at in enumerate(range(max(since, asked + 1), len(history.steps) + 1), 1):
-            answered = so_far.answered(self.said(history.steps[at - 1].decision))
-            view = _new_view(history, at)
-            # Where the environment has edited the reply, its own account takes the place of the episode's.
-            so_far = self._heard(
-                Conversation([]) if _is_retold(history, at, view) else answered, view, number
-            )
+            so_far, view = so_far.answered(self.said(history.steps[at - 1].decision)), _new_view(history, at)
+            if len(_since_last_view(history, at, view)) > 1:  # the whole conversation, with the reply edited
+                so_far = Conversation([])
+            so_far = self._heard(so_far, view, number)
         first, messages = first_view(history), list(so_far.messages)
         if not (messages and messages[0]["role"] in SYSTEM_ROLES):
             own = list(itertools.takewhile(lambda each: each["role"] in SYSTEM_ROLES, first.messages or ()))
@@ -66,10 +64,6 @@ def _new_view(history: History, at: int) -> View:
     last = history.steps[at - 1].decision
     forms = tuple(map(squeezed, (last.action, content_of(last.as_message))))
     return replace(view, messages=since[1:]) if squeezed(content_of(since[0])).endswith(forms) else view
-
-
-def _is_retold(history: History, at: int, view: View) -> bool:
-    return len(_since_last_view(history, at, view)) > 1
 
 
 def _since_last_view(history: History, at: int, view: View) -> tuple[Message, ...]:
