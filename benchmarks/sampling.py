@@ -6,9 +6,10 @@ sayso samples first. Each peer then writes replies of the same lengths, after a 
 """
 
 import argparse
+import itertools
 import math
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 from unittest import mock
 
@@ -91,27 +92,29 @@ def plain_logprobs(model, context, tokens):
 
 @contextmanager
 def timing_products(lm):
-    """Gives a function that returns the share of the decoding steps' time that went to weights' products."""
-    spent, step_starts = [0.0], []
+    """Gives a function that returns the share of a decoding step's time that goes to the weights' products.
 
-    def timed(product):
-        def call(*args):
-            start, result = time.process_time(), product(*args)
-            spent[0] += (time.process_time() - start) * bool(step_starts)
-            return result
+    Reading the clock takes time too, so only every sixteenth step is timed.
+    """
+    hooks, totals, passes = ExitStack(), {"products": 0.0, "steps": 0.0}, itertools.count()
 
-        return call
+    @contextmanager
+    def adding_to(name):
+        start = time.process_time()
+        yield
+        totals[name] += time.process_time() - start
 
-    def note(_, args):
-        if step_starts or not hasattr(args[0], "lines"):  # a tree is a pass for prompts
-            step_starts.append(time.process_time())
+    def before_pass(*_):
+        hooks.close()
+        if next(passes) % 16 == 8:
+            for owner, name in ((torch.nn.functional, "linear"), (kernels, "product")):
+                hooks.enter_context(
+                    mock.patch.object(owner, name, adding_to("products")(getattr(owner, name)))
+                )
+            hooks.enter_context(adding_to("steps"))
 
-    with (
-        mock.patch.object(torch.nn.functional, "linear", timed(torch.nn.functional.linear)),
-        mock.patch.object(kernels, "product", timed(kernels.product)),
-        lm.network.register_forward_pre_hook(note),
-    ):
-        yield lambda: spent[0] / (time.process_time() - step_starts[0])
+    with hooks, lm.network.register_forward_pre_hook(before_pass):
+        yield lambda: totals["products"] / totals["steps"]
 
 
 @torch.no_grad()
@@ -119,9 +122,8 @@ def compare(label, model, work, with_batching):
     lm, groups = load(model, precision="float32", device="cpu"), []
     prompts = work.draw_prompts(lm.model)
     by_sayso(lm, [[3, 4]], work._replace(new_tokens=2))
-    with timing_products(lm) as share_so_far:
+    with timing_products(lm) as share:
         ours = seconds(lambda: groups.extend(by_sayso(lm, prompts, work)))
-        share = share_so_far()
     error = max(
         (group[0].logprobs - plain_logprobs(lm.model, prompt, group[0].tokens)).abs().max()
         for prompt, group in zip(prompts, groups, strict=True)
@@ -136,7 +138,7 @@ def compare(label, model, work, with_batching):
     cells = [f"{peer:.1f} s, {peer / ours:.1f}×" for peer in peers] + [""] * (not with_batching)
     size = f"{min(map(min, lengths))} to {max(map(max, lengths))}" if work.end_share else work.new_tokens
     case = f"{label}, {work.prompts} × {work.replies} × {size} tokens"
-    print(f"| {case} | {ours:.1f} s | {' | '.join(cells)} | {share:.0%} | {error:.0e} |", flush=True)
+    print(f"| {case} | {ours:.1f} s | {' | '.join(cells)} | {share():.0%} | {error:.0e} |", flush=True)
 
 
 def small(family, **settings):

@@ -17,6 +17,7 @@ from sayso.model.packing.patching import patched
 
 Kernel = Callable[..., Tensor]  # of a module, a cache or None, and the module's own arguments
 _LARGE_WEIGHT, _STREAMED_WEIGHT = 2**17, 2**19
+_RMS_NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "Qwen3MoeRMSNorm"}
 _MANY_ROWS, _FEW_ROWS = 4, range(8, 33)
 
 # oneDNN compiles a kernel for each shape, and it and torch each keep 1,024 of them, at about a megabyte
@@ -36,6 +37,8 @@ def faster_kernels(modules: Iterable[Any]) -> list[tuple[nn.Module, Kernel]]:
     for module in modules:
         if type(module) is NewGELUActivation:
             found.append((module, _gelu))
+        elif type(module).__name__ in _RMS_NORMS:
+            found.append((module, _rms_norm))
         elif type(module) in (nn.Linear, Conv1D) and module.weight.numel() >= _LARGE_WEIGHT:
             found.append((module, _linear))
         elif (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear"):
@@ -66,6 +69,13 @@ def streams_weight(rows: int, weight: Tensor) -> bool:
 
 def _gelu(module: nn.Module, cache: KVCache | None, inputs: Tensor) -> Tensor:
     return nn.functional.gelu(inputs, approximate="tanh")
+
+
+def _rms_norm(module: Any, cache: KVCache | None, inputs: Tensor) -> Tensor:
+    weight = module.weight
+    if weight.dtype != torch.float32:
+        return type(module).forward(module, inputs)
+    return torch.rms_norm(inputs.float(), weight.shape, weight, module.variance_epsilon)
 
 
 def _linear(module: Any, cache: KVCache | None, inputs: Tensor) -> Tensor:

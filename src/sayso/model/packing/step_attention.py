@@ -5,6 +5,7 @@ product. The two parts of the attention are then joined by their log-sum-exps.
 """
 
 from collections.abc import Hashable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -38,42 +39,65 @@ class StepInputs(NamedTuple):
     members: Tensor  # [prompts × width], the row at each place and rank
 
 
+class _LayerPlan(NamedTuple):
+    """What the layers of one kind share in a step. The indices count single heads' vectors."""
+
+    to_grid: Tensor  # from the rows' queries to [prompts, heads, width × groups]
+    from_grid: Tensor  # back, from [prompts, width × groups, heads], in which the kernels store results
+    slots: Tensor  # of the new keys among the rows' own
+    shared_mask: Tensor
+    own_mask: Tensor
+
+
 class StepAttention:
     """One step's attention in every layer: over each row's prompt, and over its own keys if it has any."""
 
     def __init__(self, shape: Shape, inputs: StepInputs, shared: Arrays, own: Arrays | None) -> None:
         self.shape, self.inputs, self.shared, self.own = shape, inputs, shared, own
         self.positions = inputs.prompt_lengths + inputs.written
-        self.rows = torch.arange(shape.rows, device=self.positions.device)
         self.calls = 0
-        self._masks: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        self._plans: dict[Hashable, _LayerPlan] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """[1, heads, rows, size] to [1, rows, heads, size]."""
-        shape, names = self.shape, [(self.calls, "keys"), (self.calls, "values")]
-        if query.device != self.rows.device:  # the model spans several devices
-            self.inputs = StepInputs(*(tensor.to(query.device) for tensor in self.inputs))
-            self.positions, self.rows = self.positions.to(query.device), self.rows.to(query.device)
-        inputs, (keys, values) = self.inputs, (self.shared[name][: shape.prompts] for name in names)
+        """[1, heads, row, size] to [1, row, heads, size]."""
+        rows, prompts, new_tokens = self.shape
+        names = (self.calls, "keys"), (self.calls, "values")
+        keys, values = (self.shared[name][:prompts] for name in names)
         # The query heads that share a key head count as further queries, so no key is repeated.
-        query = query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1))
-        groups = query.shape[2]
-        if (kind := (scoring.rule, scoring.bias, query.shape, query.device)) not in self._masks:
-            self._masks[kind] = self._make_masks(scoring, query, keys.shape[2])
-        shared_mask, own_mask = self._masks[kind]
+        query = query.transpose(1, 2).reshape(rows, keys.shape[1], -1, query.shape[3])
+        _, heads, groups, size = query.shape
+        if (kind := (scoring.rule, scoring.bias, query.shape, query.device)) not in self._plans:
+            self._plans[kind] = self._plan(scoring, query, keys.shape[2])
+        plan = self._plans[kind]
 
-        output, total = _attend_part(self._by_prompt(query), keys, values, shared_mask, scoring)
-        output = output.unflatten(2, (-1, groups))[inputs.places, :, inputs.ranks]
+        grid = query.reshape(-1, size).index_select(0, plan.to_grid).view(prompts, heads, -1, size)
+        output, total = _attend_part(grid, keys, values, plan.shared_mask, scoring)
+        output = output.transpose(1, 2).flatten(0, 2).index_select(0, plan.from_grid)
+        output = output.view(rows, heads, groups, -1)
         if self.own is not None:
-            total = total.unflatten(2, (-1, groups))[inputs.places, :, inputs.ranks]
-            keys, values = (self.own[name][: shape.rows, :, : shape.new_tokens] for name in names)
-            keys[self.rows, :, inputs.written] = key[0].transpose(0, 1)
-            values[self.rows, :, inputs.written] = value[0].transpose(0, 1)
-            own, own_total = _attend_part(query, keys, values, own_mask, scoring)
-            output = output.float().lerp_(own.float(), (own_total - total).sigmoid_()[..., None])
+            total = total.mT.flatten().index_select(0, plan.from_grid).view(rows, heads, groups)
+            for name, new in zip(names, (key, value), strict=True):
+                self.own[name].flatten(0, 2).index_copy_(0, plan.slots, new.transpose(1, 2).flatten(0, 2))
+            keys, values = (self.own[name][:rows, :, :new_tokens] for name in names)
+            own, own_total = _attend_part(query, keys, values, plan.own_mask, scoring)
+            output = output.float().lerp_(own.float(), (own_total - total).sigmoid_().unsqueeze(3))
             if scoring.sinks is not None:
                 output *= (total.logaddexp(own_total) - scoring.sinks.view(-1, groups)).sigmoid()[..., None]
-        return output.to(value.dtype).flatten(1, 2)[None]
+        return output.to(value.dtype).view(1, rows, heads * groups, -1)
+
+    def _plan(self, scoring: Scoring, query: Tensor, prompt_tokens: int) -> _LayerPlan:
+        if query.device != self.positions.device:  # the model spans several devices
+            self.inputs = StepInputs(*(tensor.to(query.device) for tensor in self.inputs))
+            self.positions = self.positions.to(query.device)
+        inputs, (rows, heads, groups, _) = self.inputs, query.shape
+        numbers = partial(torch.arange, device=query.device)
+        to_grid = self._by_prompt(numbers(rows * heads * groups).view(rows, heads, groups, 1))
+        in_grid = numbers(to_grid.numel()).view(self.shape.prompts, -1, groups, heads)
+        from_grid = in_grid[inputs.places, inputs.ranks].mT
+        room = self.own[self.calls, "keys"].shape[2] if self.own else 0
+        slots = numbers(rows * heads).view(rows, heads) * room + inputs.written[:, None]
+        masks = self._make_masks(scoring, query, prompt_tokens)
+        return _LayerPlan(to_grid.flatten(), from_grid.flatten(), slots.flatten(), *masks)
 
     def _by_prompt(self, rows: Tensor) -> Tensor:
         """[rows, heads, groups, size] to [prompts, heads, width × groups, size]."""
