@@ -131,7 +131,7 @@ def test_a_reload_that_did_nothing_is_noticed(word_model, tmp_path):
         serving(word_model, reloads=False) as server,
         pytest.raises(sayso.SaysoError, match="reload did nothing"),
     ):
-        train(tmp_path, word_model, server, {"updates": 9, "optimizer.lr": 2e-3})
+        train(tmp_path, word_model, server, {"updates": 9, "optimizer.lr": 1e-4})
     assert runs.state(tmp_path)["update"] == len(runs.metrics(tmp_path)) > 0
 
 

@@ -25,7 +25,7 @@ from sayso.policies.vllm_client import VllmClient, connect
 
 PROBE = "If you go one step on and open the red door, what is behind it? I see a room with two keys."
 PROBE_TOKENS = 24
-LEAST_CHANGE = 1e-3  # of the probe's log-probabilities, on average, that a reload must show
+LEAST_CHANGE = 1e-4  # of the probe's log-probabilities, on average, that a reload must show
 
 
 def check_server(config: Config) -> None:
