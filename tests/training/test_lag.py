@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import runs
+import torch
 import toy_envs
 from processes import wait_until
 
@@ -204,6 +205,7 @@ def test_a_signal_ends_the_learning_and_saves_the_last_update(number, word_model
     with pytest.raises(KeyboardInterrupt):
         runs.train(tmp_path / "broken", word_model, settings)
     assert len(late) == 1
+    assert not torch.nn.modules.module._global_forward_pre_hooks
     monkeypatch.delenv("SIGNAL")
     resumed, whole = (runs.train(tmp_path / name, word_model, settings) for name in ("broken", "whole"))
     assert runs.outcome(resumed) == runs.outcome(whole)

@@ -3,7 +3,6 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -39,7 +38,6 @@ class Learner(ABC):
         self.config = config
         self.settings = config.algorithm
         self.episode_advantages: list[float] = []  # the last update's means, for the log
-        self.cancelled = False  # set from another thread, to end an update early
 
     @abstractmethod
     def learn(self, episodes: Sequence[Episode], update: int) -> Stats:
@@ -50,10 +48,7 @@ class Learner(ABC):
         size = self.settings.minibatch
         bundles = bundle_steps(episodes, size, self.algorithm.together)
         for epoch in range(self.settings.epochs):
-            for minibatch in shuffle_bundles(bundles, size, derive_seed(self.config.seed, update, epoch)):
-                if self.cancelled:
-                    raise CancelledError
-                yield minibatch
+            yield from shuffle_bundles(bundles, size, derive_seed(self.config.seed, update, epoch))
 
     def gradient_step(self) -> GradientStep:
         return self.policy.gradient_step(self.optimizer, self.config.optimizer.max_grad_norm)

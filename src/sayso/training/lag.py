@@ -1,13 +1,15 @@
 """Playing while learning: with `rollout.lag`, a copy of the policy plays the batches ahead."""
 
 import copy
+import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from sayso.algorithms.base import Algorithm
 from sayso.config.loading import replaced
@@ -50,7 +52,9 @@ class LaggedTrainer(Trainer):
         # Held as JSON, so that a resumed run learns from the same batches as an unbroken one.
         self.ahead: deque[Json] = deque()
         self.has_played = False  # in this process
+        self.hooks = resources.enter_context(ExitStack())  # removed once the thread has ended
         self.thread = resources.enter_context(ThreadPoolExecutor(1, "sayso-learner"))
+        self.thread_id = self.thread.submit(threading.get_ident).result()
         if torch.cuda.is_initialized():  # each thread has its own current device
             self.thread.submit(torch.cuda.set_device, torch.cuda.current_device())
 
@@ -67,14 +71,18 @@ class LaggedTrainer(Trainer):
                 self._play_ahead()  # after the last update too, so that the run can be extended
             stats = learning.result()
         except BaseException:
-            if learner := self._stage(self.update).learner:
-                learner.cancelled = True
+            self.hooks.enter_context(register_module_forward_pre_hook(self._cancel_learning))
             raise
         self.ahead.popleft()
         both = self.times["time_overlap"] = min(self.times["time_rollout"] - before, self.times["time_learn"])
         self.times["time_rollout"] -= both
         self.times["time_learn"] -= both
         return played, stats
+
+    def _cancel_learning(self, *_: object) -> None:
+        """No signal reaches the thread, so its next call of any module ends the update."""
+        if threading.get_ident() == self.thread_id:
+            raise CancelledError
 
     def _play_ahead(self) -> None:
         steps = self.ahead[-1]["steps"] if self.ahead else self.steps
