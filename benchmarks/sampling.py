@@ -1,6 +1,6 @@
 """Sampling long replies beside transformers' `generate` and its continuous batching, in float32 on a CPU.
 
-    OMP_NUM_THREADS=1 python benchmarks/sampling.py [smol] [small] [uneven] [hybrid] [--without-batching]
+    OMP_NUM_THREADS=1 python benchmarks/sampling.py [smol] [small] [uneven] [hybrid] [options]
 
 sayso samples first. Each peer then writes replies of the same lengths, after a short call to warm it up.
 """
@@ -167,11 +167,13 @@ def main():
     )
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--without-batching", action="store_true", help="leave out the slower peer")
+    parser.add_argument("--default-allocator", action="store_true", help="let glibc return freed memory")
     arguments = parser.parse_args()
     if not set(arguments.cases) <= set(CASES):
         parser.error(f"choose among {', '.join(CASES)}")
     transformers.logging.set_verbosity_error()
-    keep_freed_memory()
+    if not arguments.default_allocator:
+        keep_freed_memory()
     print("| Prompts × replies × length | sayso | `generate` | Continuous batching | Products | Error |")
     print("| --- " * 6 + "|")
     for name in arguments.cases:
