@@ -1,5 +1,6 @@
 """Calls transformers' `generate`, for scripts whose options sayso's own sampler lacks, such as beams."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
 
 from sayso.errors import UsageError
 from sayso.model import LanguageModel
@@ -40,6 +41,13 @@ def configured(*configs: GenerationConfig | None) -> dict[str, Any]:
 def has_virtual_tokens(model: Any) -> bool:
     """Whether an adapter puts tokens of its own before the prompt, as prompt and prefix tuning do."""
     return any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values())
+
+
+def has_own_generate(model: Any) -> bool:
+    """Whether a script or the model's class has replaced `generate`, which sayso's sampler would pass by."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    found = (vars(model).get("generate"), inspect.getattr_static(base, "generate", None))
+    return any(callable(each) and each is not GenerationMixin.generate for each in found)
 
 
 @torch.no_grad()

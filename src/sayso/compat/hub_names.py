@@ -43,6 +43,10 @@ _DATASETS = {
     "FiscalNote": r"billsum",
     "Skylion007": r"openwebtext",
     "Helsinki-NLP": r"opus_books",
+    "ehovy": r"race",
+    "microsoft": r"ms_marco",
+    "facebook": r"anli",
+    "cimec": r"lambada",
     "wmt": r"wmt1[4-9]",
 }
 

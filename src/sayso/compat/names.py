@@ -7,7 +7,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterable
-from functools import cache, partial
+from functools import cache, partial, partialmethod
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -52,10 +52,22 @@ def publish(package: str, sources: Iterable[ModuleType]) -> None:
                 setattr(provided[owner], name, Lacking(f"{library}.{owner}.{name}"))
 
 
+class _Listed(ModuleType):
+    """A module that only the original has. sayso's code never looks into it."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if inspect.isfunction(own := vars(self).get(name)) and value is not own:
+            raise UsageError(
+                f"The script replaces {self.__name__.removeprefix('sayso.compat.')}.{name}, which sayso "
+                "cannot honour. Override the method that calls it, or use sayso.Algorithm."
+            )
+        super().__setattr__(name, value)
+
+
 def _module(name: str) -> ModuleType:
     if name not in sys.modules:
         parent, _, child = name.rpartition(".")
-        sys.modules[name] = vars(_module(parent))[child] = ModuleType(name)
+        sys.modules[name] = vars(_module(parent))[child] = _Listed(name)
     return sys.modules[name]
 
 
@@ -74,13 +86,16 @@ class Lacking:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         raise AttributeError(_message(self.path))
 
+    def __set__(self, instance: Any, value: Any) -> None:
+        raise UsageError(f"The script sets {self.path}, which sayso cannot honour. {_advice(self.path)}")
+
 
 def is_overridden(instance: Any, name: str) -> bool:
     """Whether the method is a script's: from a subclass, or assigned to the instance or to sayso's class."""
     method = inspect.getattr_static(instance, name, None)
     code = getattr(getattr(method, "__func__", method), "__code__", None)
     is_ours = code is not None and Path(code.co_filename).is_relative_to(Path(__file__).parent)
-    return not is_ours and (callable(method) or isinstance(method, classmethod))
+    return not is_ours and (callable(method) or isinstance(method, classmethod | partialmethod))
 
 
 def refuse_overrides(instance: Any, unused: Iterable[str] = ()) -> None:

@@ -18,6 +18,7 @@ lamorel:
     lamorel.server.llms.hf_llm: HF_LLM
     lamorel.server.llms.handlers: BaseLLM HF_LLM HandlersEnum
     lamorel.server.llms.handlers.base_llm: BaseLLM
+    lamorel.server.llms.handlers.handlers_enum: HandlersEnum
     lamorel.server.llms.handlers.hf_llm: HF_LLM
     lamorel.server.llms.model_initializers: BaseModelInitializer
     lamorel.server.llms.model_initializers.base_model_initializer: BaseModelInitializer
@@ -27,7 +28,10 @@ lamorel:
     lamorel.server.llms.updaters: BaseUpdater
     lamorel.server.llms.updaters.base_updater: BaseUpdater
     lamorel.server.llms.utils: load_hf_model_and_tokenizer
+  lacks:
+    Caller: _Caller__call_model
   advice:
+    call_model: Override score, custom_module_fns, generate or update.
     Scor: Ask for the key "__score", which is the built-in score.
     init_distributed: Call lamorel_init(), or leave it to Caller.
     LLM$|Handlers|load_hf: Change the model in a BaseModelInitializer, or load one with sayso.load.
@@ -137,7 +141,8 @@ trl:
     trl.trainer.ppo_trainer: >-
       AdaptiveKLController FixedKLController MODEL_CARD_TEMPLATE PPOConfig PPODecorators PPOTrainer RunningMoments
       WANDB_PADDING clip_by_value convert_to_scalar entropy_from_logits flatten_dict logprobs_from_logits
-      masked_mean masked_var masked_whiten set_seed stack_dicts stats_to_np
+      masked_mean masked_var masked_whiten set_seed stack_dicts stats_to_np BaseTrainer PreTrainedModelWrapper
+      SUPPORTED_ARCHITECTURES create_reference_model unwrap_model_for_generation
     trl.trainer.ppov2_config: PPOv2Config
     trl.trainer.ppov2_trainer: INVALID_LOGPROB PPOv2Trainer PolicyAndValueWrapper
     trl.trainer.reward_config: RewardConfig
@@ -160,8 +165,8 @@ trl:
     trl.trainer.xpo_trainer: XPOTrainer
   lacks:
     PPOTrainer: >-
-      compare_step from_pretrained generate_model_card push_to_hub_kwargs _filter_kwargs _generate_batched
-      _prepare_deepspeed _set_signature_columns_if_needed _show_tokens
+      from_pretrained generate_model_card _filter_kwargs _generate_batched _prepare_deepspeed
+      _set_signature_columns_if_needed _show_tokens
     PreTrainedModelWrapper: >-
       add_and_load_reward_modeling_adapter policy_adapter_name rm_adapter_name supported_rm_modules
       supported_pretrained_model_architectures _get_checkpoint_from_hub _get_current_device _has_lm_head
@@ -219,6 +224,9 @@ trlx:
       AutoModelForSeq2SeqLMWithHydraValueHead AutoModelForSeq2SeqLMWithValueHead BloomModelBranch
       CausalLMOutputWithValue FixedKLController GPTBigCodeModelBranch GPTModelBranch LlamaModelBranch ModelBranch
       OPTModelBranch PPOConfig Seq2SeqLMOutputWithValue T5Branch hf_get_branch_class make_value_branch
+    trlx.orchestrator: Orchestrator register_orchestrator
+    trlx.orchestrator.offline_orchestrator: OfflineOrchestrator
+    trlx.orchestrator.ppo_orchestrator: PPOOrchestrator
     trlx.pipeline: BasePipeline BaseRolloutStore MiniBatchIterator register_datapipeline
     trlx.pipeline.offline_pipeline: >-
       DialogMessage DialogStore ILQLRolloutStorage ILQLSeq2SeqRolloutStorage PromptPipeline ilql_collate_fn
@@ -235,17 +243,19 @@ trlx:
     trlx.trainer.nemo_ilql_trainer: NeMoILQLTrainer megatron_trainer
     trlx.trainer.nemo_ppo_trainer: NeMoPPOTrainer
     trlx.trainer.nemo_sft_trainer: NeMoSFTTrainer
+    trlx.trainer.nn.ppo_models: CausalLMHydraWithValueHead Seq2SeqLMHydraWithValueHead
     trlx.utils: >-
       Clock OptimizerName SchedulerName filter_non_scalars get_distributed_config get_git_tag get_optimizer_class
       get_scheduler_class infinite_dataloader is_peft_available print_rank_0 set_seed significant to_device
       tree_map
-    trlx.utils.loading: get_pipeline get_trainer
+    trlx.utils.loading: get_orchestrator get_pipeline get_trainer
     trlx.utils.logging: *logging
     trlx.utils.modeling: >-
       RunningMoments findattr flatten_dict freeze_bottom_causal_layers freeze_bottom_seq2seq_layers gather_dict
       get_global_statistics get_tensor_stats hf_get_decoder hf_get_decoder_blocks hf_get_decoder_final_norm
       hf_get_hidden_size hf_get_lm_head hf_get_num_hidden_layers logprobs_of_labels make_head rgetattr rhasattr
-      whiten
+      whiten MODIFIED_MODULES_DICT generate_layer_regex get_delta_model_class get_delta_modified_modules
+      parse_delta_kwargs regex_for_range
   lacks:
     AcceleratePPOTrainer AccelerateILQLTrainer AccelerateSFTTrainer AccelerateRFTTrainer: >-
       add_eval_pipeline add_prompt_pipeline create_train_dataloader decode eval_dataloader eval_pipeline
@@ -253,6 +263,8 @@ trlx:
       make_experience_seq2seq max_length mb_size metric_fn nth_evaluation num_mb post_backward_callback
       post_epoch_callback prepare_learning push_to_store ref_model reward_fn running_moments setup_model
       setup_optimizer setup_rollout_logging setup_scheduler stop_sequences store total_steps train_dataloader
+      epoch_count generate_sweep_kwarg generations_per_prompt mb_count mean_kl n_inner_epochs n_updates_per_batch
+      prompt_dataloader prompt_iterator ref_mean ref_std sample train_mode _accumulate
     PPOConfig: get_advantages_and_returns loss
     ILQLConfig: heads loss
     PreTrainedModelWrapper: >-
@@ -260,6 +272,9 @@ trlx:
   advice:
     (?i)nemo: Use the Accelerate trainer of the same method. `sayso launch --config_file` shards a large model.
     sweep|ray_train: Call trlx.train or sayso.train once for each setting.
+    (?i)orchestrator: trlx.train collects the rollouts itself. Give it reward_fn and prompts, or samples and rewards.
+    delta|regex|MODIFIED: Set model.peft_config in the config.
+    nn\.ppo_models: Use the AutoModel classes of trlx.models.modeling_ppo.
     logging: Use the standard library's logging.getLogger("trlx").
     Trainer\.(.*(pipeline|dataloader|_fn|kwargs|size|length|steps|sequences|mask)|num_mb)$: Give it to trlx.train, or read it from the trainer's config.
     Trainer\.(get_arch|setup_): Choose the model, the optimiser and the schedule in the config, or write a loop with sayso.load and lm.update.

@@ -160,3 +160,30 @@ def test_a_gradient_that_would_be_lost_is_refused():
     wrapper(["head"], ["a"], require_grad=True)
     with pytest.raises(UsageError, match="Index the output first"):
         head.seen[0].sum().backward()
+
+
+@encodings
+def test_the_encoder_runs_once_for_a_head_that_reads_it(pre_encoded):
+    class Pooled(BaseModuleFunction):
+        def forward(self, outputs, minibatch, tokenized_contexts):
+            return outputs["encoder_last_hidden_state"].mean(1)[:, 0]
+
+    model, runs, found = tiny.t5(TOK), [], []
+    wrapper = wrap(model, TOK, heads={"head": Pooled()}, pre_encode_inputs=pre_encoded, minibatch_size=4)
+    assert wrapper.lm.layout != "rows"
+    model.encoder.register_forward_hook(lambda *_: runs.append(1))
+    for _ in range(2):  # the first call scores on the tree alone
+        runs.clear()
+        results = wrapper(["__score", "head"], CONTEXTS, CANDIDATES, require_grad=True)
+        loss = sum(each.sum() for result in results for each in result.values())
+        found.append((results, oracle.gradient(loss, model.parameters())))
+    assert len(runs) == 3  # minibatches
+    torch.testing.assert_close(found[0][0], found[1][0], atol=1e-4, rtol=0)
+    oracle.assert_same_gradient(found[0][1], found[1][1])
+
+
+def test_a_models_own_generate_is_called():
+    model = tiny.gpt2(TOK)
+    wrapper = wrap(model, TOK)
+    model.generate = lambda **options: type(model).generate(model, **options | {"max_new_tokens": 1})
+    assert len(wrapper.generate(["go"], max_new_tokens=4, min_new_tokens=0)[0][0]["tokens"]) == 1

@@ -66,6 +66,7 @@ def test_nothing_sums_up_to_nan():
 def test_a_dict_list_picks_rows_and_can_be_sent():
     record = DictList()
     record.a, record.b = np.arange(4), np.array(list("wxyz"))
+    assert len(record) == 4
     picked = pickle.loads(pickle.dumps(record[[3, 1]]))
     assert (picked.a.tolist(), dict(picked)["b"].tolist()) == ([3, 1], ["z", "x"])
 

@@ -1,11 +1,13 @@
 """What a script changes in the trainer or the model takes effect, or is refused by name."""
 
-from functools import partial, wraps
+from contextlib import nullcontext
+from functools import partial, partialmethod, wraps
 
 import pytest
 import tiny
 import torch
 from torch.nn.utils import parameters_to_vector
+from transformers import BatchEncoding
 
 from sayso.compat import trl
 from sayso.errors import UsageError
@@ -13,7 +15,7 @@ from sayso.errors import UsageError
 ROW, LOGITS = (2, 4), (2, 4, 10)  # of the fixture's batch
 POSITIONAL = {
     "prepare_model_inputs": [list, list],
-    "batched_forward_pass": [trl.AutoModelForCausalLMWithValueHead, list, list, dict],
+    "batched_forward_pass": [trl.AutoModelForCausalLMWithValueHead, list, list, BatchEncoding],
     "compute_rewards": [(2,), ROW, ROW, ROW],
     "_kl_penalty": [(4,), (4,)],
     "compute_advantages": [ROW] * 3,
@@ -144,3 +146,55 @@ def test_a_dataset_that_fills_no_batch_is_refused_when_it_is_read(build):
     assert len(loader) == 0
     with pytest.raises(UsageError, match="1 rows do not fill one batch of 2"):
         iter(loader)
+
+
+def test_a_replaced_body_is_used(build, batch, tok):
+    trainer, other = build(), tiny.gpt2(tok, seed=1, initializer_range=1.0).eval()
+    trainer.ref_model.pretrained_model = other
+    assert abs(trainer.step(*batch)["objective/kl"]) > 1
+    trainer.model.pretrained_model, query = other, batch[0][0]
+    expected = other.generate(query[None], max_new_tokens=6)
+    assert torch.equal(trainer.generate(query, max_new_tokens=6), expected)
+
+
+def test_a_bodys_own_generate_and_a_new_peft_context_are_called(build, batch):
+    trainer, entered = build(), []
+    trainer.model.pretrained_model.generate = lambda input_ids, **_: input_ids.repeat(1, 2)
+    assert trainer.generate(batch[0][0]).tolist() == [[1, 2, 3] * 2]
+    trainer.optional_peft_ctx = lambda: nullcontext(entered.append(1))
+    trainer.step(*batch)
+    assert entered
+
+
+def test_a_partial_method_is_an_override_and_rewards_need_no_kl(build, batch):
+    def loss(self, *args, name):
+        policy, value, stats = trl.PPOTrainer.loss(self, *args)
+        return policy, value, stats | {name: value}
+
+    def rewards(self, *args):
+        return trl.PPOTrainer.compute_rewards(self, *args)[:2]
+
+    methods = {"loss": partialmethod(loss, name="mine"), "compute_rewards": rewards}
+    assert build(kind=type("Mine", (trl.PPOTrainer,), methods)).step(*batch)["ppo/mine"] > 0
+
+
+def test_a_step_of_ones_own_finds_trls_attributes_and_is_logged_at_new_steps(build, batch):
+    trainer, steps = build(kind=type("Mine", (trl.PPOTrainer,), {"step": lambda *_: {}})), []
+    assert not hasattr(trainer, "highest_reward")
+    assert build(push_to_hub_if_best_kwargs={"repo_id": "someone/model"}).compare_step == 0
+    assert trainer.data_collator([{"input_ids": batch[0][0], "attention_mask": batch[0][0]}]).to("cpu")
+    trainer.config.log_with, trainer.accelerator.log = "tensorboard", lambda _, step: steps.append(step)
+    for _ in range(2):
+        trainer.log_stats(trainer.step(*batch), {}, batch[2])
+    assert steps == [1, 2]
+
+
+def test_a_last_batch_may_be_smaller(build, batch):
+    trainer = build(batch_size=4)
+    trainer.config.batch_size = 3
+    assert len(trainer.step(*(rows + rows[:1] for rows in batch))["objective/kl_dist"]) == 3
+
+
+def test_a_replaced_function_of_the_trainers_module_is_refused():
+    with pytest.raises(UsageError, match=r"replaces trl\.trainer\.ppo_trainer\.masked_whiten"):
+        trl.trainer.ppo_trainer.masked_whiten = print

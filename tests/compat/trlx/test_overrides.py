@@ -83,3 +83,30 @@ def test_the_verbosity_silences_the_samples(configure, capsys):
             logger.setLevel(level)
     assert not capsys.readouterr().out
     assert [trlx.utils.significant(each) for each in (0.012345, 12345, "x")] == [0.0123, 12300, "x"]
+
+
+@pytest.mark.parametrize("name", ["opt", "model", "reward_fn", "generate_kwargs", "loss", "generate"])
+def test_what_a_constructor_replaces_in_vain_is_refused(configure, name):
+    @trlx.trainer.register_trainer
+    class Mine(AcceleratePPOTrainer):
+        def __init__(self, config, **options):
+            super().__init__(config, **options)
+            setattr(self, name, print)
+
+    with pytest.raises(UsageError, match=f"{name}, which sayso cannot honour"):
+        trlx.train(**ONLINE, config=configure("ppo", train__trainer="Mine"))
+
+
+def test_a_new_kl_weight_and_a_bodys_own_generate_are_used(configure, logged):
+    calls = []
+
+    @trlx.trainer.register_trainer
+    class Mine(AcceleratePPOTrainer):
+        def learn(self):
+            self.kl_ctl.value, body = 0.25, self.model.base_model
+            body.generate = lambda **options: calls.append(1) or type(body).generate(body, **options)
+            super().learn()
+
+    trlx.train(**ONLINE, config=configure("ppo", train__trainer="Mine"))
+    assert calls
+    assert set(logged["kl_ctl_value"]) == {0.25}

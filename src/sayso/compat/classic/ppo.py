@@ -17,11 +17,6 @@ from sayso.functional.statistics import masked_mean
 from sayso.model import Loss, Output
 
 
-@dataclass
-class KLWeight:
-    value: float
-
-
 @dataclass(frozen=True)
 class Replies:
     """Sampled replies, and what was known of them when they were sampled. The tensors are [B, T]."""

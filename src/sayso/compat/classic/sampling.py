@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, GenerationMixin
 
 from sayso.compat.classic.checks import refuse_unknown
-from sayso.compat.hf_generate import Generated, configured, has_virtual_tokens, hf_generate
+from sayso.compat.hf_generate import Generated, configured, has_own_generate, has_virtual_tokens, hf_generate
 from sayso.errors import UsageError
 from sayso.model.types import Generation
 
@@ -87,7 +87,7 @@ class Settings:
         # What only transformers' own `generate` can do, such as beam search.
         self.needs_transformers = [
             name for name, value in self.untranslated.items() if not _is_off(name, value)
-        ]
+        ] + (["custom_generate"] if has_own_generate(lm.model) else [])
         for name in _CHANGE_THE_RESULT_TYPE:
             if name in self.needs_transformers:
                 raise UsageError(f"The generation argument {name} is not supported here.")
@@ -162,9 +162,8 @@ def generate(
     others -= set() if "decoder_start_token_id" in options else {"decoder_start_token_id"}
     # A greedy token's probability is scored afterwards, which would miss what these do to it.
     others |= given.keys() & {"repetition_penalty", "min_length", "min_new_tokens"} if is_greedy else set()
-    if any(
-        name not in _argument_names() or not _is_off(name, given[name]) for name in others
-    ) or has_virtual_tokens(lm.model):
+    is_unusual = any(name not in _argument_names() or not _is_off(name, given[name]) for name in others)
+    if is_unusual or has_virtual_tokens(lm.model) or has_own_generate(lm.model):
         return hf_generate(lm, prompts, options, max_rows)
     settings = Settings(lm, {**options, "num_return_sequences": 1})
     repeated = [list(prompt) for prompt in prompts for _ in range(count)]

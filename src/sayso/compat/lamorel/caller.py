@@ -12,6 +12,7 @@ from sayso.compat.lamorel.data_parallel import divide, join_rows, servers_of, sh
 from sayso.compat.lamorel.plugins import SCORE, Plugins, lamorel_logger
 from sayso.compat.lamorel.rpc import Request, form_groups, pack, receive, send
 from sayso.compat.lamorel.settings import TIMEOUT, UNNAMED, Settings, SettingsV3, model_ranks, read_settings
+from sayso.compat.names import refuse_overrides
 from sayso.distributed.failure import Failure, root_cause
 from sayso.errors import UsageError
 
@@ -36,6 +37,7 @@ class Caller:
             if custom_updater is not None:
                 raise UsageError("Pass either custom_updater or custom_updater_class.")
             custom_updater = custom_updater_class()
+        refuse_overrides(self)
         settings = read_settings(config)
         settings.apply_log_level()
         self._plugins = _by_model(settings, custom_updater, custom_module_functions, custom_model_initializer)

@@ -22,13 +22,16 @@ from sayso.compat.lamorel.padded_forward import PaddedPass
 from sayso.compat.lamorel.rows import Minibatch, Rows
 from sayso.model import LanguageModel
 from sayso.model.packing.kernels import take
+from sayso.model.packing.patching import patched
 from sayso.model.packing.tree import Line, Tree
 from sayso.model.scoring import CHUNK_LOGITS
+from sayso.model.types import Ids
 
 log = logging.getLogger("sayso")
 
 # What a pass computes besides the last layer at the positions that predict a candidate's tokens.
 CONTEXT, ENDING, LAYERS = "the context's positions", "the candidate's last token and padding", "all layers"
+ENCODER = "the encoder's states"  # they come from padded rows, and the tree goes on from those
 _BUDGETS_TOGETHER = 8  # contexts share prefixes across minibatches, up to this many passes' worth of tokens
 
 
@@ -68,9 +71,7 @@ class SharedPass:
         self.trains = torch.is_grad_enabled()
         self._has: set[str] | None = None  # the needs that the last run met
         self._layers: Sequence[Tensor] = ()  # each is [nodes, features]
-        self._nodes: list[
-            np.ndarray
-        ] = []  # for each minibatch, [rows, positions]; -1 where none was computed
+        self._nodes: list[np.ndarray] = []  # each minibatch's [rows, positions]; -1 where none was computed
         self._logits: dict[int, Tensor] = {}  # by node
 
     def outputs(self, number: int, padded: PaddedPass) -> LazyDict:
@@ -112,7 +113,7 @@ class SharedPass:
             wanted = {need for need, is_wanted in needs.items() if is_wanted}
             if self._has is None or not wanted <= self._has:
                 self.needs |= wanted
-                self._run()
+                self._run(padded)
             nodes = self._nodes[number][rows, positions]
             if index == len(self.sharing.like) - 1:
                 values = self._logits_at(nodes, np.unique(offsets))
@@ -137,7 +138,7 @@ class SharedPass:
             self._logits.update(zip(new, logits(take(self._layers[-1], np.array(new))).unbind(), strict=True))
         return torch.stack([self._logits[node] for node in nodes.tolist()])
 
-    def _run(self) -> None:
+    def _run(self, padded: PaddedPass) -> None:
         network, whole, self._has = self.lm.network, ENDING in self.needs, set(self.needs)
         self._nodes = [np.full((len(each.lines), len(each.lines[0].ids)), -1) for each in self.minibatches]
         pairs, lines, cells = [], [], []
@@ -150,12 +151,17 @@ class SharedPass:
                 lines.append(Line(line.source, (*line.tokens, *range(-1, -padding - 1, -1)), start))
                 cells.append(row[first - line.first + start :][: len(lines[-1].tokens) - start])
         states: list[Tensor] = []
+        is_read = ENCODER in self.needs and len(self.minibatches) == 1
+        encoder = (
+            [(network.layout, "_encode", partial(_end_to_end, padded, padded.encoding))] if is_read else []
+        )
         for members in network.passes(pairs, self.lm.token_budget):
             tree = PaddedTree([lines[index] for index in members], self.rows.pad)
             edges = np.cumsum([len(cells[index]) for index in members])
             for index, nodes in zip(members, np.split(tree.rows, edges[:-1]), strict=True):
                 cells[index][:] = nodes + sum(map(len, states))
-            states.append(self._states(tree))
+            with patched(encoder):
+                states.append(self._states(tree))
         sizes = [like.shape[-1] for like in self.sharing.like[0 if LAYERS in self.needs else -2 : -1]]
         self._layers, self._logits = torch.cat(states).split(sizes, dim=1), {}
 
@@ -170,6 +176,13 @@ class SharedPass:
                 hooks.enter_context(decoder.register_forward_pre_hook(_ask_for_layers, with_kwargs=True))
                 hooks.enter_context(decoder.register_forward_hook(_join_layers))
             return self.lm.network(tree, lambda states: states)
+
+
+def _end_to_end(padded: PaddedPass, encoding: Any, sources: Sequence[Ids], *_: Any) -> Any:
+    """The encoder's output for the tree's one row, cut from that for padded rows."""
+    rows = {context: row for row, (context, _) in enumerate(padded.minibatch.pairs)}
+    states = [encoding["last_hidden_state"][rows[source], : len(source)] for source in sources]
+    return type(encoding)(last_hidden_state=torch.cat(states)[None])
 
 
 def _ask_for_layers(_: Any, args: Any, inputs: dict[str, Any]) -> None:
@@ -197,8 +210,9 @@ def forward_passes(
     keys: Sequence[str],
 ) -> Iterator[tuple[Minibatch, Any, LazyDict]]:
     """Each minibatch, with the outputs and the inputs that its heads see."""
-    for run in _runs(lm, minibatches):
-        shared = sharing and SharedPass(lm, rows, run, sharing, sharing.needs.setdefault(tuple(keys), set()))
+    needs = sharing.needs.setdefault(tuple(keys), set()) if sharing else set()
+    for run in _runs(lm, minibatches, needs):
+        shared = sharing and SharedPass(lm, rows, run, sharing, needs)
         for number, minibatch in enumerate(run):
             padded = PaddedPass(lm, rows, minibatch)
             yield (
@@ -206,9 +220,11 @@ def forward_passes(
                 shared.outputs(number, padded) if shared else padded.outputs,
                 padded.head_inputs(),
             )
+            if "encoding" in vars(padded):
+                needs.add(ENCODER)
 
 
-def _runs(lm: LanguageModel, minibatches: Iterable[Minibatch]) -> Iterator[list[Minibatch]]:
+def _runs(lm: LanguageModel, minibatches: Iterable[Minibatch], needs: set[str]) -> Iterator[list[Minibatch]]:
     """Cut the minibatches into runs whose hidden states and logits are few enough to keep."""
     run: list[Minibatch] = []
     tokens = logits = 0
@@ -217,7 +233,8 @@ def _runs(lm: LanguageModel, minibatches: Iterable[Minibatch]) -> Iterator[list[
         logits += len(minibatch.lines) * (len(minibatch.lines[0].ids) - min(minibatch.firsts))
         run.append(minibatch)
         if (
-            tokens > _BUDGETS_TOGETHER * lm.token_budget
+            ENCODER in needs
+            or tokens > _BUDGETS_TOGETHER * lm.token_budget
             or logits * lm.token_rules.vocabulary_size > CHUNK_LOGITS
         ):
             yield run

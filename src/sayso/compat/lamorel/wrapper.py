@@ -46,6 +46,12 @@ class Wrapper(nn.Module):
         self._sharing: Sharing | None = None
         self.register_load_state_dict_pre_hook(modernise_in_place)
 
+    def get_model_config(self) -> Any:
+        return self._LLM_model.config
+
+    def register_module_functions(self, module_functions: Mapping[str, nn.Module]) -> None:
+        self._module_functions = nn.ModuleDict({SCORE: BaseModuleFunction(), **module_functions})
+
     @property
     def is_half(self) -> bool:
         return any(p.dtype in (torch.float16, torch.bfloat16) for p in self._LLM_model.parameters())
@@ -172,11 +178,7 @@ class Wrapper(nn.Module):
         for minibatch, outputs, head_inputs in forward_passes(lm, rows, minibatches, self._sharing, keys):
             arguments = {"minibatch": head_inputs, **options.for_heads}
             results = {key: self._head(key, outputs, rows, minibatch, arguments) for key in keys}
-            del (
-                outputs,
-                head_inputs,
-                arguments,
-            )  # the logits are the largest tensor, and the next pass makes more
+            del outputs, head_inputs, arguments  # the logits are large, and the next pass makes more
             for owner, piece in _by_context(results, minibatch.owners):
                 pieces[owner].append(piece)
         return [join_rows(pieces[owner]) for owner in range(len(batch))]

@@ -22,6 +22,7 @@ from sayso.compat.classic import tracking
 from sayso.compat.classic.checks import refuse_unknown
 from sayso.compat.classic.engine import Accumulation, Engine, make_accelerator
 from sayso.compat.classic.sampling import Ids, Settings, padded, through_first
+from sayso.compat.hf_generate import has_own_generate
 from sayso.compat.names import is_overridden, refuse_overrides
 from sayso.compat.trl.batch import token_rows
 from sayso.compat.trl.core import PPODecorators, set_seed
@@ -120,7 +121,10 @@ class PPOTrainer(PPOStep):
         self.data_collator = self._collate
         self._loaded = self._parts()
         self.data_collator = training_data_collator or self.data_collator
-        self.current_step, self.highest_reward = 0, -np.inf
+        self.current_step = self._logged_step = 0
+        if config.push_to_hub_if_best_kwargs:  # a subclass's own `step` asks whether these exist
+            self.push_to_hub_kwargs = config.push_to_hub_if_best_kwargs
+            self.compare_step, self.highest_reward = 0, -np.inf
         self.is_distributed = engine.group.size > 1
         if self.is_distributed and not engine.sharded:
             _average_gradients(model, engine.group)
@@ -223,7 +227,8 @@ class PPOTrainer(PPOStep):
         """Each query's new tokens: from sayso's sampler, or from a model that the script has changed."""
         name = "ref_model" if reference and not self.is_peft_model else "model"
         model, written = getattr(self, name), []
-        if model is self._loaded[name] and not is_overridden(model, "generate"):
+        read = {name, f"{name}.pretrained_model", *(["optional_peft_ctx"] if reference else [])}
+        if not (read & self._replaced() or is_overridden(model, "generate") or has_own_generate(model.body)):
             settings = Settings(self._engine.lm, options)
             if alone and len(queries) > 1 and "num_beams" in settings.needs_transformers:
                 raise UsageError("num_return_sequences is not supported with num_beams. Use model.generate.")
@@ -244,11 +249,12 @@ class PPOTrainer(PPOStep):
         self._engine.refresh_whole_copy()
         if self.lr_scheduler is not None:
             self.lr_scheduler.step()
-        if self.config.push_to_hub_if_best_kwargs and self.current_step % self.config.compare_steps == 0:
+        if hasattr(self, "push_to_hub_kwargs"):
             score = float(np.mean(self._engine.group.gather(score)))
-            if score > self.highest_reward:
+            if self.compare_step % self.config.compare_steps == 0 and score > self.highest_reward:
                 self.highest_reward = score
-                self.push_to_hub(**self.config.push_to_hub_if_best_kwargs)
+                self.push_to_hub(**self.push_to_hub_kwargs)
+            self.compare_step += 1
         if self.config.optimize_device_cache:
             torch.cuda.empty_cache()
         self.current_step += 1
@@ -271,6 +277,9 @@ class PPOTrainer(PPOStep):
         moments = Moments.of(all_rewards)
         logs: dict[str, Any] = {"env/reward_mean": moments.mean, "env/reward_std": moments.deviation}
         logs = {**stats, **logs, "env/reward_dist": all_rewards.numpy()}
+        if self.current_step == self._logged_step and is_overridden(self, "step"):
+            self.current_step += 1  # a script's own `step` counts nothing
+        self._logged_step = self.current_step
         tracking.track(self.accelerator, logs, self.current_step, {"game_log": ([*columns, "reward"], rows)})
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import BatchEncoding
 
 from sayso.compat.classic import ppo
 from sayso.compat.classic.engine import Accumulation, Engine
@@ -87,14 +88,15 @@ class PPOStep:
                 with _timed(times, "forward_pass"):
                     old = passes.measure(response_masks)
                 with _timed(times, "compute_rewards"):
-                    rewards, penalties, kls = passes.rewards(scaled, old)
+                    rewards, penalties, *kls = passes.rewards(scaled, old)  # TRL 0.7's gave no KL
                 with _timed(times, "compute_advantages"):
                     values, advantages, returns = self.compute_advantages(old.values, rewards, old.masks)
             records: list[Stats] = []
             with _timed(times, "optimize_step"):
                 for _ in range(config.ppo_epochs):
                     order = np.asarray(np.random.permutation(config.batch_size))
-                    minibatches = order.reshape(-1, config.mini_batch_size).tolist()
+                    cuts = range(config.mini_batch_size, len(order), config.mini_batch_size)
+                    minibatches = [rows.tolist() for rows in np.split(order, cuts)]
                     records += passes.train(minibatches, old._replace(values=values), advantages, returns)
                     if config.early_stopping and self._early_stop(records[-1]["policy/policykl"]):
                         break
@@ -109,7 +111,7 @@ class PPOStep:
                     masks=old.masks,
                     queries=queries,
                     responses=responses,
-                    kls=kls,
+                    kls=kls[0] if kls else old.logprobs - old.ref_logprobs,
                 )
                 stats = _plain(self.gather_stats(stats) if self.is_distributed else stats)
         stats |= times | {"ppo/learning_rate": self.optimizer.param_groups[0]["lr"]}
@@ -125,7 +127,7 @@ class PPOStep:
         refuse_overrides(self)
         full = ("compute_rewards", "_kl_penalty") if self.config.kl_penalty == "full" else ()
         changed = [name for name in (*_NEED_PADDED_ROWS, *full) if is_overridden(self, name)]
-        changed += [name for name, part in self._parts().items() if part is not self._loaded[name]]
+        changed += sorted(self._replaced())
         changed += [
             f"{name}.forward"
             for name in ("model", "ref_model")
@@ -139,10 +141,13 @@ class PPOStep:
         return bool(changed)
 
     def _parts(self) -> dict[str, Any]:
-        parts = {"model": self.model, "ref_model": self.ref_model, "data_collator": self.data_collator}
-        return parts | {
-            f"model.{name}": getattr(self.model, name, None) for name in ("pretrained_model", "v_head")
-        }
+        names = ("model", "ref_model", "data_collator", "optional_peft_ctx")
+        inner = (("model", "pretrained_model"), ("model", "v_head"), ("ref_model", "pretrained_model"))
+        parts = {name: getattr(self, name) for name in names}
+        return parts | {f"{owner}.{name}": getattr(parts[owner], name, None) for owner, name in inner}
+
+    def _replaced(self) -> set[str]:
+        return {name for name, part in self._parts().items() if part is not self._loaded[name]}
 
     def _share_accumulation(self) -> None:
         """Tell accelerate's one global state, which a script's own `train_minibatch` follows."""
@@ -168,16 +173,14 @@ class PPOStep:
     def _pads_left(self) -> bool:
         return getattr(self.tokenizer, "padding_side", None) == "left" and not self.is_encoder_decoder
 
-    def _collate(self, rows: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    def _collate(self, rows: Sequence[dict[str, Tensor]]) -> BatchEncoding:
         side = "left" if self._pads_left else "right"
         fills = {"input_ids": self.tokenizer.pad_token_id or 0, "attention_mask": 0}
-        return {
-            name: pad_sequence([row[name] for row in rows], True, fill, side) for name, fill in fills.items()
-        }
+        return BatchEncoding(
+            {key: pad_sequence([row[key] for row in rows], True, fill, side) for key, fill in fills.items()}
+        )
 
-    def prepare_model_inputs(
-        self, queries: Sequence[Tensor], responses: Sequence[Tensor]
-    ) -> dict[str, Tensor]:
+    def prepare_model_inputs(self, queries: Sequence[Tensor], responses: Sequence[Tensor]) -> BatchEncoding:
         """The model's padded ids and masks, [B, T]."""
         lines = Lines(queries, responses, self._engine.start)
         sides = {"": lines.queries, "decoder_": lines.whole} if self.is_encoder_decoder else {"": lines.whole}
@@ -188,7 +191,7 @@ class PPOStep:
             ]
             collated = self.data_collator(features).items()
             inputs |= {prefix + name: x.to(self.current_device) for name, x in collated if name != "labels"}
-        return inputs
+        return BatchEncoding(inputs)
 
     def batched_forward_pass(
         self,

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sayso.compat.classic import ppo
-from sayso.compat.classic.ppo import KLWeight, Measured, Replies, lay_out
+from sayso.compat.classic.ppo import Measured, Replies, lay_out
 from sayso.compat.classic.sampling import Guide, Settings
 from sayso.compat.launch.files import launch_settings
 from sayso.compat.trlx.data.configs import ModelConfig, TRLConfig
@@ -26,6 +26,21 @@ from sayso.functional.statistics import Moments
 __all__ = ["AcceleratePPOTrainer"]
 
 Rollout = dict[str, list[Any]]  # under trlx's names: query_tensor, response_tensor, logprobs, values, rewards
+
+
+@dataclass
+class KLWeight:
+    """`kl_ctl`. Its value is part of the progress, so that a resumed run has it."""
+
+    held: dict[str, Any]
+
+    @property
+    def value(self) -> float:
+        return self.held["kl_weight"]
+
+    @value.setter
+    def value(self, weight: float) -> None:
+        self.held["kl_weight"] = float(weight)
 
 
 class AcceleratePPOTrainer(Trainer):
@@ -46,7 +61,7 @@ class AcceleratePPOTrainer(Trainer):
 
     @property
     def kl_ctl(self) -> KLWeight:
-        return KLWeight(self.progress.held["kl_weight"])
+        return KLWeight(self.progress.held)
 
     def build_model(self, config: ModelConfig) -> Any:
         return AutoModelForCausalLMWithHydraValueHead.for_training(

@@ -58,11 +58,7 @@ class Trainer:
     KWARGS: ClassVar[tuple[str, ...]] = ()  # keys of train.trainer_kwargs
 
     def __init__(self, config: TRLConfig, *, task: Task | None = None, **others: Any) -> None:
-        honoured = ("evaluate", "learn", "load", "save", "save_pretrained")
-        ours = [kind for kind in type(self).__mro__ if kind.__module__.startswith("sayso.")]
-        refuse_overrides(
-            self, {name for kind in ours for name in vars(kind) if name[0].islower()} - set(honoured)
-        )
+        self._refuse_overrides()
         if task is None or others:
             raise UsageError(
                 f"In sayso only trlx.train builds a trainer. Give it the data and the callbacks, and set "
@@ -83,7 +79,6 @@ class Trainer:
 
         set_seed(train.seed)  # new weights are the same in every process
         self.model = self.build_model(config.model)
-        refuse_overrides(self.model, ("forward", "generate"))
         critic = getattr(self.model, "value_branch", None)
         self.engine = engine = Engine(
             self.model, self.tokenizer, self.accelerator, self.model.heads(), critic=critic
@@ -99,6 +94,20 @@ class Trainer:
             engine.launch.check_batch(each, batches * train.batch_size // each, engine.group.size)
         self.sampler = Sampler(engine, self.texts, task, self.translate)
         self.reporter = Reporter(config, self.accelerator)
+
+    def _refuse_overrides(self) -> None:
+        honoured = {"evaluate", "learn", "load", "save", "save_pretrained"}
+        ours = [kind for kind in type(self).__mro__ if kind.__module__.startswith("sayso.")]
+        refuse_overrides(self, {name for kind in ours for name in vars(kind) if name[0].islower()} - honoured)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuse a new part where training would go on with the old one."""
+        if name in ("model", "opt", "tokenizer") and vars(self).get(name, value) is not value:
+            raise UsageError(
+                f"The script replaces the trainer's {name}, which sayso cannot honour. Choose it in the "
+                "config, or change it in place."
+            )
+        super().__setattr__(name, value)
 
     def prepare_data(self) -> None:
         """Tokenise and check what the method learns from, before the model is loaded."""
@@ -144,6 +153,8 @@ class Trainer:
 
     def learn(self) -> None:
         train, progress = self.config.train, self.progress
+        self._refuse_overrides()  # a subclass's constructor may have assigned some
+        refuse_overrides(self.model, ("forward", "generate"))
         self.reporter.log(self.evaluate(), progress.step)
         while progress.epoch < train.epochs and progress.step < train.total_steps:
             if not progress.batch:

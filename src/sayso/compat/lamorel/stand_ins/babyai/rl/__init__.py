@@ -1,3 +1,4 @@
 from . import utils
+from .utils import DictList
 
-__all__ = ["utils"]
+__all__ = ["DictList", "utils"]

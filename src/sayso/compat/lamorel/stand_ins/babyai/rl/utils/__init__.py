@@ -14,6 +14,10 @@ class DictList(dict):
     def __setattr__(self, name: str, column: Any) -> None:
         self[name] = column
 
+    def __len__(self) -> int:
+        """The number of rows."""
+        return len(next(iter(self.values()), ()))
+
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
             return super().__getitem__(index)
