@@ -17,25 +17,25 @@ import time
 from pathlib import Path
 from statistics import fmean, median
 
+import gymnasium as gym
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 import sayso
-from sayso.envs import TextEnv
 
 COLOURS = ["red", "green", "blue", "grey"]
 SETTINGS = {
     "model.precision": "float32",
     "policy": {"calibrate": False, "max_new_tokens": 2},
     "prompt.history": 1,
-    "optimizer": {"lr": 3e-4, "decay": None},
+    "optimizer": {"lr": 1e-4, "decay": None},
     "checkpoint.every": 0,
     "eval.curve": False,
 }
 
 
-class Slow(TextEnv):
+class Slow(gym.Env):
     """Name the colour shown. A step waits `seconds`, and with the chance `stalls` 50 times as long."""
 
     def __init__(self, seconds, turns=1, stalls=0.0, writes=False):
@@ -98,7 +98,7 @@ def lag(folder, updates):
         )
         cells = [f"{median(line[key] for line in plain):.2f} s" for key in ("time_rollout", "time_learn")]
         cells += [f"{slow:.1f} s", f"{fast:.1f} s", f"{slow / fast:.2f}×", f"{plain[0]['return']:.2f}"]
-        cells += [f"{fmean(line['return'] for line in each[-5:]):.2f}" for each in (plain, lagged)]
+        cells += [f"{fmean(line['return'] for line in each[-10:]):.2f}" for each in (plain, lagged)]
         print(f"| {seed} | {' | '.join(cells)} |", flush=True)
 
 
@@ -132,6 +132,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         if options.part == "lag":
-            lag(Path(scratch), options.updates or 25)
+            lag(Path(scratch), options.updates or 40)
         else:
             tools(Path(scratch), options.updates or 5)
