@@ -42,6 +42,7 @@ LIMITS = {
     "workers": 1,
     "env.count": 4,
     "env.max_steps": 4,
+    "policy.max_new_tokens": 16,
     "algorithm.steps": 2,
     "algorithm.group_size": 4,
     "algorithm.epochs": 1,
