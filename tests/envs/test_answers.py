@@ -1,7 +1,7 @@
 import pytest
 
 from sayso import UsageError
-from sayso.envs import final_answer, make
+from sayso.envs import Reply, final_answer, make
 
 
 def is_right(reply, answer):
@@ -56,6 +56,12 @@ def test_a_right_answer_counts_in_any_usual_form(reply, answer):
 )
 def test_format_alone_or_a_near_miss_is_no_success(reply, answer):
     assert not is_right(reply, answer)
+
+
+def test_a_reply_that_was_cut_counts_only_if_it_marks_its_answer():
+    assert is_right(Reply("First take 42", finished=True), 42)
+    assert not is_right(Reply("First take 42", finished=False), 42)
+    assert is_right(Reply("The answer is 42. Next, 7", finished=False), 42)
 
 
 def test_a_reply_that_lists_many_answers_is_right_for_only_one():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from sayso.envs.contract import show
+from sayso.envs.contract import Reply, show
 from sayso.envs.rewards import Row
 from sayso.errors import UsageError, blame
 
@@ -23,8 +23,9 @@ def final_answer(replies: Sequence[str], answer: Sequence[Any]) -> list[dict[str
     r"""Give 1 to each reply whose final answer is its row's `answer`, and 0 to the rest.
 
     The final answer is in the last \boxed{} or <answer> tags. Without those it is the sentence after the last
-    "answer is", "Answer:" or "####", and without those the whole reply. A thinking block does not count.
-    Where `answer` is a number, the last number there must equal it. Other text must match in full.
+    "answer is", "Answer:" or "####", and without those the whole reply, unless that was cut short.
+    A thinking block does not count. Where `answer` is a number, the last number there must equal it.
+    Other text must match in full.
     """
     right = [_is_right(reply, _expected(each)) for reply, each in zip(replies, answer, strict=True)]
     return [{"reward": float(each), "success": each} for each in right]
@@ -52,6 +53,9 @@ def _expected(answer: Any) -> str:
 
 
 def _is_right(reply: str, expected: str) -> bool:
+    # Otherwise a model would learn to make the cut fall after the right number.
+    if isinstance(reply, Reply) and not (reply.finished or _MARKED.search(reply) or _LEAD_IN.search(reply)):
+        return False
     stated = _statement(reply)
     if not _NUMBER.fullmatch(expected):
         return stated == expected
