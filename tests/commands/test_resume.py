@@ -9,6 +9,7 @@ import random
 import shutil
 import signal
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -300,3 +301,17 @@ def test_only_a_small_model_is_copied_after_every_update(most, copies, gpt2_fold
     monkeypatch.setattr("sayso.training.trainer.copied", lambda *given: calls.append(1) or copied(*given))
     runs.train(tmp_path, gpt2_folder, "updates=3")
     assert len(calls) == copies  # weights and moments, each time
+
+
+def test_a_run_and_its_evaluation_free_their_weights(gpt2_folder, tmp_path, monkeypatch):
+    weights, build = [], LanguagePolicy.__init__
+
+    def spying(policy, lm, *arguments):
+        build(policy, lm, *arguments)
+        weights.append(weakref.ref(next(lm.parameters())))
+
+    monkeypatch.setattr(LanguagePolicy, "__init__", spying)
+    run = runs.train(tmp_path, gpt2_folder)
+    assert [weight() for weight in weights] == [None]
+    sayso.evaluate(run, episodes=2)
+    assert [weight() for weight in weights] == [None, None]

@@ -1,6 +1,7 @@
 """One file for each command. A command imports torch only once the settings have passed the quick checks."""
 
 import functools
+import gc
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -24,7 +25,9 @@ def on_workers(job: Callable[[Config], T], config: Config) -> T:
     from sayso.runs.trust import names_in
 
     if not starts_workers(config):
-        return job(config)
+        result = job(config)
+        gc.collect()  # a model is part of reference cycles, and the caller's next run needs its memory
+        return result
     settings = config.distributed
     job = functools.partial(_with_callables, importing.only_here(names_in(config)), job)
     return run_workers(
