@@ -18,6 +18,8 @@ from sayso.rollouts.runner import RolloutRunner
 from sayso.training.build import build_policy, build_stages
 from sayso.types import Decision, Step
 
+pytestmark = pytest.mark.slow
+
 
 class Chain:
     """Three steps that no action changes. The last one pays."""

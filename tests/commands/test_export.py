@@ -13,6 +13,8 @@ import torch
 
 import sayso
 
+pytestmark = pytest.mark.slow
+
 CONTEXT, CANDIDATES = "You see red", [" red", " green door"]
 STRONG = {"optimizer.lr": 1e-2}
 
@@ -47,7 +49,6 @@ def probabilities(source, *settings):
     return [math.exp(logprob) for logprob in agent.last.distribution]
 
 
-@pytest.mark.slow
 def test_exports_give_the_runs_scores_without_sayso(gpt2_folder, t5_folder, tmp_path):
     cases = [
         ("AutoModelForCausalLM", gpt2_folder, {}),
@@ -68,7 +69,6 @@ def test_exports_give_the_runs_scores_without_sayso(gpt2_folder, t5_folder, tmp_
     assert "sayso/NamedDoor-v0" in (tmp_path / "export0" / "README.md").read_text()
 
 
-@pytest.mark.slow
 def test_an_export_of_a_4_bit_run_gives_its_scores(gpt2_folder, tmp_path):
     pytest.importorskip("bitsandbytes")
     run = runs.train(tmp_path / "run", gpt2_folder, STRONG, {"model.quantize": "nf4", "model.lora.rank": 2})

@@ -25,6 +25,8 @@ from sayso.runs.folder import RunFolder
 from sayso.runs.source import find_source
 from sayso.training.checkpointing import copied
 
+pytestmark = pytest.mark.slow
+
 CHOSEN = {"env.id": "BabyAI-GoToRedBallNoDists-v0", "env.max_steps": 5, "eval.every": 5, "eval.episodes": 1}
 WRITTEN = {
     "env.id": "toy_envs:Mixed",
@@ -49,7 +51,6 @@ def in_a_child(function):
     return child
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("kind", KINDS)
 def test_sigkill_at_20_random_moments(kind, gpt2_folder, tmp_path):
@@ -84,7 +85,6 @@ def test_sigkill_at_20_random_moments(kind, gpt2_folder, tmp_path):
     assert runs.outcome(broken) == runs.outcome(runs.train(tmp_path / "at once", gpt2_folder, settings))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

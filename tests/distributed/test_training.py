@@ -17,6 +17,8 @@ from sayso import SaysoError
 from sayso.distributed.group import join
 from sayso.distributed.launch import run_workers
 
+pytestmark = pytest.mark.slow
+
 THREE_UPDATES = {"updates": 3, "algorithm.entropy": 0.01}
 WRITTEN = {"env.id": "toy_envs:Echo", "env.kwargs.turns": 2, "prompt.history": "all", "algorithm.kl": 0.1}
 MIXED = {"env.id": "toy_envs:Mixed", "algorithm.epochs": 1}
@@ -112,7 +114,6 @@ def test_a_killed_worker_is_named_and_the_run_goes_on_from_its_checkpoint(traine
     assert_same_run(tmp_path / "run", trained / "unbroken")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [("kill", "Worker 1 was killed by SIGKILL"), ("explode", "raised RuntimeError: the simulator exploded")],
@@ -132,7 +133,6 @@ def train_with_short_patience(job):
         return train_all([(*job, {"env.id": "faulty_envs:Stuck", "distributed.timeout": 3})])
 
 
-@pytest.mark.slow
 def test_an_async_step_that_hangs_is_named_at_the_timeout(gpt2_folder, tmp_path):
     with pytest.raises(SaysoError, match="Worker 1 failed: a step of faulty_envs:Stuck has stalled"):
         run_workers(train_with_short_patience, (tmp_path, gpt2_folder), workers=2)
@@ -158,7 +158,6 @@ def machines():
             subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
-@pytest.mark.slow
 def test_two_machines_name_a_cut_link_and_then_resume(trained, machines, command, tmp_path):
     timeout, started = 15, []
 

@@ -11,7 +11,7 @@ from sayso.commands.train import training_config
 from sayso.distributed.group import Group
 from sayso.training.build import build_policy
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = [pytest.mark.usefixtures("no_report"), pytest.mark.slow]
 
 DOORS = {"env.id": "sayso/NamedDoor-v0", "env.count": 16, "prompt.template": "plain", "prompt.history": 1}
 GRID = {"env.id": "BabyAI-GoToRedBallNoDists-v0", "env.count": 3, "env.max_steps": 7, "algorithm.steps": 4}

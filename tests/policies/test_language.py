@@ -14,6 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 import sayso
 from sayso.policies.language import LanguagePolicy
 
+pytestmark = pytest.mark.slow
+
 MIXED = {"env.id": "toy_envs:Mixed", "algorithm.kl": 0.1, "updates": 1}
 
 

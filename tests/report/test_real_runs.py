@@ -10,6 +10,7 @@ import pytest
 import runs
 import tiny
 import torch
+from playwright.sync_api import expect
 from written_runs import texts
 
 from sayso.chat.tokens import Speller
@@ -106,7 +107,7 @@ def test_a_tool_episode_reads_as_the_conversation_that_was_logged(show, tool_run
     assert page.get_attribute(".member:nth-child(3)", "aria-current") == "true"
 
     page.set_viewport_size({"width": 390, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    expect(page.locator("html")).to_have_js_property("scrollWidth", 390)  # once charts have shrunk
     assert len({card.bounding_box()["y"] for card in page.locator(".member").all()}) == 2
 
 
@@ -152,7 +153,7 @@ def test_a_sweep_is_ranked_by_held_out_results_whatever_runs_have_only_begun(sho
     page.keyboard.press("Enter")
     assert texts(page, "#run :checked, #update :checked") == [str(order[1]), "update 12"]
     page.set_viewport_size({"width": 390, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    expect(page.locator("html")).to_have_js_property("scrollWidth", 390)  # once charts have shrunk
 
 
 def test_the_runs_of_the_release_open_alone_and_together(show, tmp_path):

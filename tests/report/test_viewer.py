@@ -1,6 +1,7 @@
 """The episode viewer, in a real Chromium."""
 
 import pytest
+from playwright.sync_api import expect
 from written_runs import ESCAPES, ESCAPES_SPELLED, MARKUP, episode, reply, step, texts, updates, write_run
 
 pytestmark = pytest.mark.slow
@@ -163,4 +164,4 @@ def test_markup_and_escapes_stay_text(show, tmp_path):
     page.set_viewport_size({"width": 390, "height": 700})
     for row in ("first", "last"):
         page.click(f"#list button:{row}-child")
-        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        expect(page.locator("html")).to_have_js_property("scrollWidth", 390)  # once charts have shrunk

@@ -12,6 +12,8 @@ from transformers import GPT2ForSequenceClassification
 import sayso
 from sayso.envs.reward_model import Classifier
 
+pytestmark = pytest.mark.slow
+
 # Chosen and written steps, ends and cuts, a critic and a reference: most settings then matter.
 MIXED = {"env.id": "toy_envs:Mixed", "env.count": 2, "algorithm.steps": 5, "algorithm.kl": 0.1}
 ILQL = ("algorithm.name=ilql", "data.path=PLAYED", "data.batch=4")

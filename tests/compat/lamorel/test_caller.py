@@ -221,7 +221,8 @@ class Adapters(BaseModelInitializer):
         assert self.model_config._attn_implementation == "eager"
         lora = {"target_modules": ["c_attn"], "fan_in_fan_out": True}
         adapted = peft.get_peft_model(model._LLM_model, peft.LoraConfig(**lora))
-        adapted.add_adapter("other", peft.LoraConfig(init_lora_weights=False, **lora))
+        torch.manual_seed(0)
+        adapted.add_adapter("other", peft.LoraConfig(init_lora_weights=False, lora_alpha=64, **lora))
         model._modules["_LLM_model"] = adapted
         return model
 

@@ -11,6 +11,8 @@ from lamorel_runs import CANDIDATES, CONTEXTS, Spy, Value, ids, true_scores, wra
 from lamorel import BaseModuleFunction
 from sayso import UsageError
 
+pytestmark = pytest.mark.slow
+
 TOK = tiny.tokenizer(appends_eos=True)
 ROWS = [(index, candidate) for index, own in enumerate(CANDIDATES) for candidate in own]
 kinds = pytest.mark.parametrize("build", [tiny.gpt2, tiny.t5])

@@ -9,6 +9,8 @@ import trl_steps
 
 from sayso.compat import trl
 
+pytestmark = pytest.mark.slow
+
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "trl_0.11.4_steps.json").read_text())
 
 
