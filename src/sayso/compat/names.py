@@ -1,6 +1,6 @@
 """Gives every public name of the originals its place: sayso's version of it, or a message.
 
-names.yaml lists the names. This module also finds the methods that a script has overridden.
+names.yaml lists the names. This module also finds the methods that a script has overridden, and its hooks.
 """
 
 import inspect
@@ -96,6 +96,13 @@ def is_overridden(instance: Any, name: str) -> bool:
     code = getattr(getattr(method, "__func__", method), "__code__", None)
     is_ours = code is not None and Path(code.co_filename).is_relative_to(Path(__file__).parent)
     return not is_ours and (callable(method) or isinstance(method, classmethod | partialmethod))
+
+
+def is_hooked(module: Any) -> bool:
+    """Whether a script has put a forward or backward hook on this very torch module."""
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    hooks = [hook for kind in kinds for hook in getattr(module, kind, {}).values()]
+    return any(not str(getattr(hook, "__module__", "")).startswith("sayso.") for hook in hooks)
 
 
 def refuse_overrides(instance: Any, unused: Iterable[str] = ()) -> None:

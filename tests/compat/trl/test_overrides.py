@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial, partialmethod, wraps
+from operator import attrgetter
 
 import pytest
 import tiny
@@ -55,7 +56,8 @@ def test_an_override_gets_trls_arguments_and_trains_as_the_fast_path(
     trainer = build(given=sgd, early_stopping=True, kind=kind)
     if way == "instance":
         setattr(trainer, name, partial(override, trainer))
-    trainer.model.register_forward_hook(lambda *_: direct.append(1))
+    run_body = trainer.model.run_body
+    trainer.model.run_body = lambda *args, **inputs: direct.append(1) or run_body(*args, **inputs)
     trainer.step(*batch)
     assert seen[0] == POSITIONAL[name]
     assert bool(direct) == (name in ON_PADDED_ROWS)
@@ -114,6 +116,35 @@ def test_a_models_own_forward_and_generate_are_called(batch, tok):
     assert [row.tolist() for row in trainer.generate(batch[0], lambda: 2, return_prompt=False)] == [
         [5, 5]
     ] * 2
+
+
+@pytest.mark.parametrize("part", ["model", "ref_model", "model.pretrained_model", "model.v_head"])
+@pytest.mark.parametrize("kind", ["forward_pre", "forward"])
+def test_a_hook_sees_padded_rows_until_it_is_removed(build, batch, part, kind):
+    trainer, shapes = build(), []
+    register = getattr(attrgetter(part)(trainer), f"register_{kind}_hook")
+
+    def hook(module, args, inputs, *_):
+        shapes.append(tuple((args[0] if args else inputs["input_ids"]).shape[:2]))
+
+    with register(hook, with_kwargs=True):
+        trainer.step(*batch)
+    assert set(shapes) == {(2, 5)}
+    assert not trainer._needs_padded_rows()
+
+
+def test_what_a_hook_returns_is_used(build, batch):
+    def favour_five(module, args, output):
+        output.logits = output.logits + 100 * torch.eye(10)[5]
+
+    trainer = build()
+    trainer.model.register_forward_hook(lambda module, args, out: (*out[:2], out[2] * 0 + 7))
+    assert trainer.step(*batch)["ppo/val/mean"] == 7
+    trainer.model.pretrained_model.register_forward_hook(favour_five)
+    assert trainer.generate(batch[0][0], max_new_tokens=3, return_prompt=False).tolist() == [[5, 5, 5]]
+    trainer._engine.sharded = True
+    with pytest.raises(UsageError, match=r"put a hook on model\.pretrained_model, which needs whole weights"):
+        trainer.step(*batch)
 
 
 def test_a_wrapper_with_heads_of_its_own_saves_and_loads_them(gpt2_folder, tmp_path):

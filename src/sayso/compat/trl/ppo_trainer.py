@@ -23,7 +23,7 @@ from sayso.compat.classic.checks import refuse_unknown
 from sayso.compat.classic.engine import Accumulation, Engine, make_accelerator
 from sayso.compat.classic.sampling import Ids, Settings, padded, through_first
 from sayso.compat.hf_generate import has_own_generate
-from sayso.compat.names import is_overridden, refuse_overrides
+from sayso.compat.names import is_hooked, is_overridden, refuse_overrides
 from sayso.compat.trl.batch import token_rows
 from sayso.compat.trl.core import PPODecorators, set_seed
 from sayso.compat.trl.helpers import AdaptiveKLController, FixedKLController, RunningMoments
@@ -228,7 +228,8 @@ class PPOTrainer(PPOStep):
         name = "ref_model" if reference and not self.is_peft_model else "model"
         model, written = getattr(self, name), []
         read = {name, f"{name}.pretrained_model", *(["optional_peft_ctx"] if reference else [])}
-        if not (read & self._replaced() or is_overridden(model, "generate") or has_own_generate(model.body)):
+        has_own = is_overridden(model, "generate") or has_own_generate(model.body) or is_hooked(model.body)
+        if not (has_own or read & self._replaced()):
             settings = Settings(self._engine.lm, options)
             if alone and len(queries) > 1 and "num_beams" in settings.needs_transformers:
                 raise UsageError("num_return_sequences is not supported with num_beams. Use model.generate.")

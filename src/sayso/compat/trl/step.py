@@ -20,7 +20,7 @@ from transformers import BatchEncoding
 from sayso.compat.classic import ppo
 from sayso.compat.classic.engine import Accumulation, Engine
 from sayso.compat.classic.ppo import Measured, Replies
-from sayso.compat.names import is_overridden, refuse_overrides
+from sayso.compat.names import is_hooked, is_overridden, refuse_overrides
 from sayso.compat.trl import core
 from sayso.compat.trl.batch import Lines, check_batch
 from sayso.compat.trl.core import masked_mean, masked_var
@@ -133,12 +133,16 @@ class PPOStep:
             for name in ("model", "ref_model")
             if is_overridden(getattr(self, name), "forward")
         ]
-        if changed and self._engine.sharded:
+        own = [f"replaced {name}" for name in changed]
+        own += [f"put a hook on {name}" for name, part in self._parts().items() if is_hooked(part)]
+        # All processes must run the model in one way, and a script may watch it in the main one alone.
+        changes = sorted(set().union(*self._engine.group.gather(own)))
+        if changes and self._engine.sharded:
             raise UsageError(
-                f"The script has replaced {', '.join(changed)}, which needs whole weights. "
+                f"The script has {' and '.join(changes)}, which needs whole weights. "
                 "Use a launch file without sharding."
             )
-        return bool(changed)
+        return bool(changes)
 
     def _parts(self) -> dict[str, Any]:
         names = ("model", "ref_model", "data_collator", "optional_peft_ctx")
