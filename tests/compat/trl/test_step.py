@@ -22,12 +22,12 @@ def sgd(model):
     return {"optimizer": torch.optim.SGD(model.parameters(), lr=1.0)}
 
 
-def test_every_update_is_clipped(build, batch):
+def test_every_update_is_clipped_to_the_norm_that_the_config_has_then(build, batch):
     trainer = build(max_grad_norm=0.01, given=sgd)
-    for _ in range(3):
-        before = weights(trainer.model)
+    for norm in (0.01, 0.01, 0.03):
+        before, trainer.config.max_grad_norm = weights(trainer.model), norm
         trainer.step(*batch)
-        assert (weights(trainer.model) - before).norm().item() == pytest.approx(0.01, rel=1e-2)
+        assert (weights(trainer.model) - before).norm().item() == pytest.approx(norm, rel=1e-2)
 
 
 @pytest.mark.parametrize("centre", [False, True])

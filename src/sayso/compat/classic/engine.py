@@ -202,10 +202,13 @@ class Engine:
 
 
 class Accumulation:
-    """Steps the optimiser once `size` parts have added their gradients, each scaled by `share`."""
+    """Steps the optimiser once `size` parts have added their gradients, each scaled by `share`.
+
+    `clip` gives the largest norm of a gradient, which a script may change between steps.
+    """
 
     def __init__(
-        self, engine: Engine, optimizer: torch.optim.Optimizer, size: int, clip: float | None
+        self, engine: Engine, optimizer: torch.optim.Optimizer, size: int, clip: Callable[[], float | None]
     ) -> None:
         self.optimizer, self.size, self.share = optimizer, size, 1 / size
         self.pending = 0
@@ -228,7 +231,7 @@ class Accumulation:
     def flush(self) -> None:
         """Step on the mean of the pending parts. Without a gradient, not even momentum moves a weight."""
         engine, trained = self._engine, parameters_of(self.optimizer)
-        step = GradientStep(self.optimizer, self._clip, engine.lm.parallel, engine.model)
+        step = GradientStep(self.optimizer, self._clip(), engine.lm.parallel, engine.model)
         engine.accelerator.sync_gradients = True
         held = [parameter.grad for parameter in trained]
         step.apply(self.pending / self.size)

@@ -108,8 +108,10 @@ class PPOTrainer(PPOStep):
         parts = engine.launch.accumulation or config.gradient_accumulation_steps
         if engine.group.is_main:
             engine.launch.check_batch(config.mini_batch_size, parts, engine.group.size)
-        clip = engine.launch.clip or config.max_grad_norm
-        self._accumulation = Accumulation(engine, _Optimizer(optimizer, device_placement=False), parts, clip)
+        optimizer = _Optimizer(optimizer, device_placement=False)
+        self._accumulation = Accumulation(
+            engine, optimizer, parts, lambda: engine.launch.clip or self.config.max_grad_norm
+        )
         self._share_accumulation()
         self.lr_scheduler = lr_scheduler and AcceleratedScheduler(lr_scheduler, [], step_with_optimizer=False)
         self.model_params = [weight for weight in model.parameters() if weight.requires_grad]

@@ -88,7 +88,7 @@ class Trainer:
         self.minibatch_size = int(train.minibatch_size or train.batch_size) * engine.group.size
         # A launch file counts minibatches, and an update takes whole batches.
         batches = math.ceil((engine.launch.accumulation or 1) * self.minibatch_size / self.batch_size)
-        self.accumulation = Accumulation(engine, self.opt, batches, engine.launch.clip)
+        self.accumulation = Accumulation(engine, self.opt, batches, lambda: engine.launch.clip)
         each = self.minibatch_size // engine.group.size
         if engine.group.is_main:
             engine.launch.check_batch(each, batches * train.batch_size // each, engine.group.size)
