@@ -52,8 +52,8 @@ def publish(package: str, sources: Iterable[ModuleType]) -> None:
                 setattr(provided[owner], name, Lacking(f"{library}.{owner}.{name}"))
 
 
-class _Listed(ModuleType):
-    """A module that only the original has. sayso's code never looks into it."""
+class Sealed(ModuleType):
+    """A module whose functions may not be replaced, since sayso does not call them as the original does."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if inspect.isfunction(own := vars(self).get(name)) and value is not own:
@@ -67,7 +67,7 @@ class _Listed(ModuleType):
 def _module(name: str) -> ModuleType:
     if name not in sys.modules:
         parent, _, child = name.rpartition(".")
-        sys.modules[name] = vars(_module(parent))[child] = _Listed(name)
+        sys.modules[name] = vars(_module(parent))[child] = Sealed(name)
     return sys.modules[name]
 
 

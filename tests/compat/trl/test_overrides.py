@@ -226,6 +226,7 @@ def test_a_last_batch_may_be_smaller(build, batch):
     assert len(trainer.step(*(rows + rows[:1] for rows in batch))["objective/kl_dist"]) == 3
 
 
-def test_a_replaced_function_of_the_trainers_module_is_refused():
-    with pytest.raises(UsageError, match=r"replaces trl\.trainer\.ppo_trainer\.masked_whiten"):
-        trl.trainer.ppo_trainer.masked_whiten = print
+@pytest.mark.parametrize("module", ["trainer.ppo_trainer", "core"])
+def test_a_replaced_function_is_refused(module):
+    with pytest.raises(UsageError, match=rf"replaces trl\.{module}\.masked_whiten"):
+        attrgetter(module)(trl).masked_whiten = print

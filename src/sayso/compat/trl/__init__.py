@@ -30,3 +30,4 @@ __all__ = [
 ]
 
 _names.publish(__name__, [core, helpers, import_utils, models, ppo_config, ppo_trainer])
+core.__class__ = _names.Sealed
