@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 from lamorel import BaseModelInitializer, BaseModuleFunction, BaseUpdater, Caller
 from sayso import SaysoError, UsageError
+from sayso.compat.launch.files import accelerate_variables
 
 WEIGHTS = torch.tensor([1.0, -2.0, 0.5, 3.0, 1.5])
 BATCH = [*CONTEXTS[:3], "one two", "say yes"]
@@ -192,7 +193,12 @@ def test_a_dead_or_stalled_process_is_named(gpt2_folder, act, message):
 @pytest.mark.slow
 def test_several_rl_processes(gpt2_folder, rl, llm, batches):
     def script():
+        os.environ.update(accelerate_variables(cpu=True))  # as the launcher does
         caller = Caller(config_v2(gpt2_folder, llm, rl), Learner(), {"rank": Rank()})
+        assert (caller.accelerator.process_index, caller.accelerator.num_processes) == (
+            dist.get_rank(),
+            rl + llm,
+        )
         own = slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
         scored = caller.score(BATCH[own], ACTIONS[own], ["rank"])
         total = torch.ones(1)

@@ -1,6 +1,7 @@
 """`Caller`, through which a script scores, generates and updates."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -59,6 +60,13 @@ class Caller:
         for rank in chain(*self._servers.values()):
             receive(rank, max(self._timeout, TIMEOUT))  # it may have to download its model first
         callers.append(self)
+
+    @cached_property
+    def accelerator(self) -> Any:
+        """The script's Accelerator, as in v0.2. sayso itself needs none."""
+        from accelerate import Accelerator
+
+        return Accelerator()
 
     def score(
         self, contexts: Any, candidates: Any = None, additional_module_function_keys: Any = (), **kwargs: Any
