@@ -142,6 +142,65 @@ def test_files_that_are_read_count_and_those_that_are_written_do_not(project, kw
         sayso.train(run, updates=2)
 
 
+@pytest.mark.parametrize("editor", ["callback", "another program"])
+@pytest.mark.parametrize("named", ["levels/1.txt", "levels"])
+def test_an_input_that_is_edited_during_training_still_counts(project, named, editor):
+    edit = "os.system('echo 2 >> levels/1.txt')" if editor == "another program" else "pass"
+    project.write("mine", ENVIRONMENT, f"import os\ndef pay(env, action):\n    {edit}\n    return 1")
+    Path("levels").mkdir()
+    Path("levels/1.txt").write_text("1")
+    callback = (lambda _: Path("levels/1.txt").write_text("2")) if editor == "callback" else None
+    train({"env.kwargs.maze": named}, updates=2, callback=callback)
+    with pytest.raises(sayso.UsageError, match=r"^the content of env\.kwargs\.maze changed"):
+        sayso.train("run", updates=3)
+
+
+WRITES = """
+import os, sqlite3
+def append(log):
+    with open(log, "a") as file:
+        file.write("x")
+def replace(log):
+    append(log + "~")
+    os.replace(log + "~", log)
+def insert(log):
+    sqlite3.connect(log).execute("create table t%s (x)" % os.urandom(8).hex()).connection.close()
+def append_on_worker_1(log):
+    if os.environ["RANK"] == "1":
+        append(log)
+def print_to(log):
+    os.write(int(os.environ["OPEN_LOG"]), b"x")
+def pay(env, action):
+    env.has_played = True
+    {step}(env.options["log"])
+    return 1
+Env.close = lambda env: hasattr(env, "has_played") and {close}(env.options["log"])
+"""
+
+
+@pytest.mark.parametrize(
+    ("step", "close", "settings"),
+    [
+        ("replace", "str", {}),
+        ("insert", "str", {}),
+        ("print_to", "str", {}),
+        ("str", "append", {}),
+        pytest.param("append", "str", {"env.parallel": True}, marks=pytest.mark.slow),
+        pytest.param("str", "append", {"env.parallel": True}, marks=pytest.mark.slow),
+        pytest.param("append_on_worker_1", "str", {"workers": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_any_way_of_writing_a_log_leaves_the_run_unchanged(project, step, close, settings, monkeypatch):
+    project.write("mine", ENVIRONMENT, WRITES.format(step=step, close=close))
+    with Path("log").open("a") as log:
+        monkeypatch.setenv("OPEN_LOG", str(log.fileno()))
+        if step != "print_to":
+            log.close()
+        train({"env.kwargs.log": "log"}, settings)
+    assert Path("log").stat().st_size
+    assert changes(sayso.train("run")) == []
+
+
 def test_a_function_that_any_kwarg_names_counts(project):
     project.write("mine", ENVIRONMENT, "def pay(env, action): return 1")
     project.write("script", "raise SystemExit")

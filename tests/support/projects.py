@@ -36,7 +36,7 @@ class Project:
         importlib.invalidate_caches()
 
 
-def train(*settings, updates=1, output="run"):
+def train(*settings, updates=1, output="run", callback=None):
     """A run without a model, which takes a few milliseconds."""
     small = {"policy.kind": "random", "env.id": "mine:Env", "env.count": 2, "algorithm.steps": 1}
-    return sayso.train("quickstart", small, *settings, updates=updates, output=output)
+    return sayso.train("quickstart", small, *settings, updates=updates, output=output, callback=callback)

@@ -128,20 +128,19 @@ def _train_as_worker(config: Config, *, now: Identity, files: dict[str, list[Pat
         claim = _claim(folder, config, now) if group.is_main else (None, now, False)
         checkpoint, accepted, is_legacy = group.broadcast(claim)
         finished = checkpoint is not None and checkpoint.state["update"] == config.updates
-        note_written = noting_writes(folder, files)
+        note_written = resources.enter_context(noting_writes(folder, files, group))
         # Only the trainer can compare a run of version 0.1 with its model and data.
         with noting_failure(folder, now):
             trainer = None if finished and not is_legacy else _trainer(config, checkpoint, group, resources)
         if group.is_main:
             identity.announce_changes(folder, accepted)
             accepted.write(folder)
-            resources.callback(note_written)
         if trainer is not None and not finished:
             with ExitStack() as watching:
-                watchers = [watching.enter_context(noting_failure(folder, now))]
+                watchers = [watching.enter_context(noting_failure(folder, now)), note_written]
                 if group.is_main:
                     show = watching.enter_context(showing(folder, config, trainer.update))
-                    watchers += [note_written, show, stops]
+                    watchers += [show, stops]
                 trainer.run(lambda metrics: True in [watch(metrics) for watch in watchers])
             if group.is_main and trainer.update < config.updates:
                 print(

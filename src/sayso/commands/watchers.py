@@ -5,15 +5,15 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sayso import envs
+from sayso import envs, writes
 from sayso.commands import starts_workers
 from sayso.config import loading
 from sayso.config.schema import Config
@@ -22,7 +22,10 @@ from sayso.errors import SaysoError
 from sayso.importing import is_user_file
 from sayso.runs import identity
 from sayso.runs.folder import RunFolder
-from sayso.runs.named_files import stamp
+from sayso.runs.named_files import names_holding, stamp
+
+if TYPE_CHECKING:
+    from sayso.distributed.group import Group
 
 Metrics = dict[str, Any]
 Watcher = Callable[[Metrics], object]  # called after each update. True stops the run
@@ -84,6 +87,7 @@ def calling_back(callback: Watcher | None, config: Config) -> Iterator[Watcher]:
 def _stops(callback: Watcher | None, metrics: Metrics) -> bool:
     """Only a true boolean stops a run. A callback may return something else by chance, as `write` does."""
     answer = callback(dict(metrics)) if callback is not None else None
+    writes.take()  # the callback is no part of the run, so an input that it edits has changed
     return answer is True or answer is np.True_
 
 
@@ -120,15 +124,29 @@ def noting_failure(
         raise
 
 
-def noting_writes(folder: RunFolder, files: dict[str, list[Path]]) -> Callable[..., None]:
-    """A function that takes the files which have been written since this call out of the run's identity."""
-    stamps = {name: stamp(paths) for name, paths in files.items()}
+@contextmanager
+def noting_writes(folder: RunFolder, files: dict[str, list[Path]], group: "Group") -> Iterator[Watcher]:
+    """Take the files that the run itself changes out of its identity. One that someone else edits stays."""
+    stamps, own = {name: stamp(paths) for name, paths in files.items()}, set[str]()
 
-    def note(*_: object) -> None:
-        if written := [name for name in stamps if stamp(files[name]) != stamps[name]]:
+    def opened() -> set[str]:
+        return names_holding(files, writes.take() + writes.open_for_writing())
+
+    def note(names: Iterable[set[str]]) -> None:
+        own.update(*names)
+        changed = [name for name in own & stamps.keys() if stamp(files[name]) != stamps[name]]
+        if changed and group.is_main:
             with suppress(SaysoError):
-                identity.note_written(folder, written)
-            for name in written:
-                del stamps[name]
+                identity.note_written(folder, changed)
+        for name in changed:
+            del stamps[name]
 
-    return note
+    if not files:
+        yield lambda _: None
+        return
+    writes.record()
+    try:
+        yield lambda _: note(group.gather(opened()))
+    finally:
+        writes.recording.clear()
+        note([opened()])  # the other workers may be gone

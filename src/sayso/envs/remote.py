@@ -15,6 +15,7 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv
 
+from sayso import writes
 from sayso.errors import SaysoError, blame
 
 _SECONDS_TO_CLOSE = 10
@@ -29,7 +30,8 @@ class RemoteEnvs:
     def __init__(self, name: str, build: Build, indices: Sequence[int], processes: int) -> None:
         self._name = name
         self._calling = False  # stays True where Ctrl-C cuts a call short
-        hosts = [partial(_Host, name, build, indices[start::processes]) for start in range(processes)]
+        host = partial(_Host, name, build, writes.recording.is_set())
+        hosts = [partial(host, indices[start::processes]) for start in range(processes)]
         try:
             # A fork would inherit the threads and the CUDA state of the trainer.
             self._vector = AsyncVectorEnv(hosts, shared_memory=False, context="spawn")
@@ -47,7 +49,7 @@ class RemoteEnvs:
                 self._hang_up()
                 return []
             self._vector.call_async("close_envs")
-            return [error for errors in self._vector.call_wait(_SECONDS_TO_CLOSE) for error in errors]
+            return [error for sent in self._vector.call_wait(_SECONDS_TO_CLOSE) for error in _unpack(sent)]
         except (EOFError, OSError, multiprocessing.TimeoutError):
             return []  # The process is dead or stuck, and there is nothing left to ask of it.
         finally:
@@ -61,7 +63,7 @@ class RemoteEnvs:
             raise SaysoError(f"{self._name}: {self._deaths()} during {method}.") from error
         self._calling = False
         merged: dict[int, Any] = {}
-        for answer in map(cloudpickle.loads, answers):
+        for answer in list(map(_unpack, answers)):
             if isinstance(answer, SaysoError):
                 raise answer
             merged |= answer
@@ -101,9 +103,10 @@ class _Host(gym.Env):
 
     observation_space = action_space = gym.spaces.Discrete(1)
 
-    def __init__(self, name: str, build: Build, indices: Sequence[int]) -> None:
+    def __init__(self, name: str, build: Build, records_writes: bool, indices: Sequence[int]) -> None:
         self._name = name
         self._build = build
+        self._records_writes = records_writes
         self._indices = indices
         self._envs: Any = None  # Built on first use, since the vector also makes a host in the parent.
 
@@ -111,22 +114,35 @@ class _Host(gym.Env):
         try:
             if self._envs is None:
                 _follow_parent()
+                if self._records_writes:
+                    writes.record()
                 self._envs = self._build(self._indices)
             own = {index: value for index, value in request.items() if index in self._indices}
             answer = self._envs.call(method, own)
             with blame(f"{self._name}: sending the result of {method} from its process"):
-                return cloudpickle.dumps(answer)
+                return _pack(answer)
         except SaysoError as error:
-            return cloudpickle.dumps(error)
+            return _pack(error)
 
-    def close_envs(self) -> list[SaysoError]:
-        return [] if self._envs is None else self._envs.close()
+    def close_envs(self) -> bytes:
+        return _pack([] if self._envs is None else self._envs.close())
 
     def close(self) -> None:
         """Gymnasium calls this when the parent has hung up."""
         if self._envs is not None:
             self._envs.close()
             sys.exit()  # in place of the broken pipe's traceback
+
+
+def _pack(answer: Any) -> bytes:
+    """An answer for the parent, with the files that this process has written since its last one."""
+    return cloudpickle.dumps((answer, writes.take()))
+
+
+def _unpack(sent: bytes) -> Any:
+    answer, written = cloudpickle.loads(sent)
+    writes.add(written)
+    return answer
 
 
 def _follow_parent() -> None:

@@ -56,6 +56,13 @@ def file_digests(files: Mapping[str, list[Path]]) -> dict[str, str | None]:
     return {name: digest(repr(list(map(content, paths)))) for name, paths in files.items()}
 
 
+def names_holding(files: Mapping[str, list[Path]], paths: Iterable[str]) -> set[str]:
+    """The names of those of `files` that are one of these paths, or a folder above one."""
+    found = {Path(os.path.realpath(path)) for path in paths}
+    found |= {folder for path in found for folder in path.parents}
+    return {name for name, own in files.items() if any(path.resolve() in found for path in own)}
+
+
 def stamp(paths: Iterable[Path]) -> list[tuple[int, int]]:
     """Sizes and times, which tell quickly that something has written these files."""
     found = []
