@@ -11,7 +11,7 @@ from sayso.config.schema import AlgorithmConfig, Config
 from sayso.errors import one_of
 from sayso.functional import clipped_policy_loss
 from sayso.model import Loss
-from sayso.rollouts.datasets import demonstrations
+from sayso.rollouts.datasets import RewardedDataset, demonstrations
 from sayso.rollouts.runner import RolloutRunner
 from sayso.rollouts.sources import Groups, Segments, Source
 from sayso.types import Episode
@@ -100,6 +100,11 @@ class Algorithm:
     @property
     def imitates(self) -> bool:
         return self.source == "demonstrations"
+
+    @property
+    def offline(self) -> bool:
+        """Whether it learns from demonstrations, rewarded rows or pairs, and never from its own play."""
+        return self.imitates or self.source is RewardedDataset or self.score is not None
 
     @property
     def on_policy(self) -> bool:

@@ -50,7 +50,7 @@ def check_algorithm(config: Config, algorithm: Algorithm) -> None:
     if not config.data.path:
         return
     # A source of the user's own may read data.path in its own way.
-    if algorithm.imitates or algorithm.source is RewardedDataset or config.algorithm.clone_updates:
+    if algorithm.offline or config.algorithm.clone_updates:
         rows = read_transcripts(config.data, needs_rewards=algorithm.source is RewardedDataset)
         check_conversations(config, rows)
     elif ":" not in name or isinstance(algorithm.source, str):
@@ -59,8 +59,7 @@ def check_algorithm(config: Config, algorithm: Algorithm) -> None:
 
 def _check_rollouts(config: Config, algorithm: Algorithm) -> None:
     name, kind, rollout = config.algorithm.name, config.policy.kind, config.rollout
-    reads_only = algorithm.imitates or algorithm.source is RewardedDataset or algorithm.score is not None
-    if reads_only and (rollout.lag or rollout.server):
+    if algorithm.offline and (rollout.lag or rollout.server):
         raise UsageError(
             f"{name} does not learn from its own play. Leave out rollout.lag and rollout.server."
         )

@@ -31,8 +31,9 @@ class Validation:
         self.open_runner, self.folder = open_runner, folder
         self.best: dict[str, Any] | None = None
         self.measured: int | None = None  # the update of the latest evaluation
-        plays = source.runner.policy.learns and (not config.data.path or config.algorithm.clone_updates > 0)
-        has_measure = plays or algorithm.score is not None
+        # A run that trains on data.path alone may have nothing to do with its environment.
+        uses_env = not config.data.path or config.algorithm.clone_updates > 0
+        has_measure = (source.runner.policy.learns and uses_env) or algorithm.score is not None
         self.measures_ends = config.eval.every > 0 or (
             config.eval.curve and has_measure and config.updates >= FEWEST_MEASURED_UPDATES
         )
