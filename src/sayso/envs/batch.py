@@ -13,7 +13,7 @@ from sayso.envs.concurrent import ConcurrentEnvs, Lanes
 from sayso.envs.contract import EVALUATION_SEEDS, Outcome, Problem, Reply, View
 from sayso.envs.factory import Factory, find_factory, require_methods
 from sayso.envs.hangs import HangWatch
-from sayso.envs.local import LocalEnvs
+from sayso.envs.local import LocalEnvs, steps_apart, steps_together, waits
 from sayso.envs.remote import RemoteEnvs
 from sayso.errors import UsageError
 
@@ -42,9 +42,9 @@ class EnvBatch:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         processes = min(cores if parallel is True else int(parallel), len(self.indices))
         if processes:
-            with closing(build(False, self.indices[:1])) as first:
-                if first.steps_together:  # step_many expects the whole batch, so it stays in this process.
-                    processes, threaded = 0, first.steps_apart
+            with closing(build(False, self.indices[:1])) as one:
+                if steps_together(one.first):  # step_many expects the whole batch, so it stays here.
+                    processes, threaded = 0, steps_apart(one.first)
         build = partial(build, threaded and concurrency > 1)
         self._envs = RemoteEnvs(id, build, self.indices, processes) if processes else build(self.indices)
         self.is_concurrent = concurrency > 1 and (bool(processes) or isinstance(self._envs, ConcurrentEnvs))
@@ -110,19 +110,20 @@ def _build(
         with watch.waiting(f"{factory.id}: the constructor"):
             return first.make_sibling() if hasattr(type(first), "make_sibling") else factory.build()
 
-    plain = LocalEnvs(factory.id, envs, watch)
-    concurrent = ConcurrentEnvs(factory.id, envs, watch, lanes, threaded)
     try:
         for index in indices:
             envs[index] = lanes.start(index, make).result() if threaded else make()
         if len({id(env) for env in envs.values()}) < len(envs):
             raise UsageError(f"{factory.id} returns the same environment each time. It must build a new one.")
     except BaseException:
-        concurrent.close()
+        ConcurrentEnvs(factory.id, envs, watch, lanes, threaded).close()
         raise
-    if threaded and plain.steps_apart:
-        envs[indices[0]].use_threads()
-    return concurrent if threaded or (concurrency > 1 and plain.waits) else plain
+    first: Any = next(iter(envs.values()), None)
+    if threaded and steps_apart(first):
+        first.use_threads()
+    if threaded or (concurrency > 1 and envs and waits(first)):
+        return ConcurrentEnvs(factory.id, envs, watch, lanes, threaded)
+    return LocalEnvs(factory.id, envs, watch)
 
 
 def check(env: Any) -> list[str]:

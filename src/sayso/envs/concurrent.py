@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from sayso.envs.contract import Outcome, View
 from sayso.envs.hangs import HangWatch
-from sayso.envs.local import LocalEnvs
+from sayso.envs.local import LocalEnvs, steps_together
 from sayso.envs.waiting import in_thread, settle
 from sayso.errors import SaysoError
 
@@ -72,7 +72,7 @@ class ConcurrentEnvs(LocalEnvs):
 
     def _submit(self, actions: Mapping[int, str]) -> None:
         for index, action in actions.items():
-            if self.steps_together and self._envs[index].is_last(action):
+            if steps_together(self.first) and self._envs[index].is_last(action):
                 self._rewarding[self._seeds[index]][index] = action
             else:
                 self._queued.append({index: action})
@@ -87,7 +87,7 @@ class ConcurrentEnvs(LocalEnvs):
             self._queued.append(dict(sorted(self._rewarding.pop(seed).items())))
         while self._queued and len(self._running) < self._lanes.limit:
             actions = self._queued.popleft()
-            started = self._start_many(actions) if self.steps_together and not self._threaded else None
+            started = self._start_many(actions) if steps_together(self.first) and not self._threaded else None
             self._running[self._lanes.start(min(actions), partial(self.step, actions, started))] = actions
         outcomes: dict[int, Outcome] = {}
         for future in wait(self._running, POLL).done:

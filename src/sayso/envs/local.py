@@ -15,6 +15,22 @@ from sayso.errors import SaysoError, UsageError, blame
 logger = logging.getLogger("sayso")
 
 
+def steps_together(env: Any) -> bool:
+    # Only the outermost class counts, since its step_many would bypass a wrapper's step.
+    return hasattr(type(env), "step_many")
+
+
+def steps_apart(env: Any) -> bool:
+    """Whether its `step_many` can also be started for a few environments, and waited for later."""
+    # An inherited start_many would bypass a subclass's step_many.
+    return "start_many" in next((vars(each) for each in type(env).__mro__ if "step_many" in vars(each)), ())
+
+
+def waits(env: Any) -> bool:
+    """Whether its steps call an async function."""
+    return (steps_apart(env) and env.waits) if steps_together(env) else has_async_step(env)
+
+
 class LocalEnvs:
     """The environments of one process, by index. `name` is what messages call them."""
 
@@ -27,26 +43,7 @@ class LocalEnvs:
         self._skipped: set[str] = set()  # the entries of info that a warning has named
 
     @property
-    def steps_together(self) -> bool:
-        # Only the outermost class counts, since its step_many would bypass a wrapper's step.
-        return hasattr(type(self._first), "step_many")
-
-    @property
-    def steps_apart(self) -> bool:
-        """Whether its `step_many` can also be started for a few environments, and waited for later."""
-        # An inherited start_many would bypass a subclass's step_many.
-        owner = next((vars(each) for each in type(self._first).__mro__ if "step_many" in vars(each)), ())
-        return "start_many" in owner
-
-    @property
-    def waits(self) -> bool:
-        """Whether its steps call an async function."""
-        if self.steps_together or not self._envs:
-            return self.steps_apart and self._first.waits
-        return has_async_step(self._first)
-
-    @property
-    def _first(self) -> Any:
+    def first(self) -> Any:
         return next(iter(self._envs.values()), None)
 
     def call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
@@ -69,7 +66,7 @@ class LocalEnvs:
         """`started` waits for the results of a `step_many` that has already begun."""
         if idle := [index for index in actions if index not in self._live]:
             raise SaysoError(f"{self._name}: environment {idle[0]} has no episode under way. Reset it first.")
-        together = self._step_many(actions, started) if actions and self.steps_together else {}
+        together = self._step_many(actions, started) if actions and steps_together(self.first) else {}
         outcomes = {}
         for index, action in actions.items():
             with self._guard("step", index):
