@@ -307,10 +307,15 @@ def freeze_vocabulary(model_parts: ModelParts) -> None:
             module.requires_grad_(False)
 
 
+def sharing(*things: Any) -> dict[int, Any]:
+    """A memo with which `deepcopy` shares these objects, and a quantised weight's state with it."""
+    states = [each.quant_state for each in things if hasattr(each, "quant_state")]
+    return {id(each): each for each in (*things, *states)}
+
+
 def frozen_copy(model: nn.Module) -> nn.Module:
     """A frozen copy of a model, which shares the tensors that were frozen already."""
-    shared: list[Any] = [parameter for parameter in model.parameters() if not parameter.requires_grad]
-    shared += [parameter.quant_state for parameter in shared if hasattr(parameter, "quant_state")]
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
     with torch.no_grad():
-        twin = copy.deepcopy(model, {id(item): item for item in shared})
+        twin = copy.deepcopy(model, sharing(*frozen))
     return twin.requires_grad_(False).eval()

@@ -1,5 +1,6 @@
 """What the trainer needs of a policy, whether or not it is a language model."""
 
+import copy
 import math
 import random
 from abc import ABC, abstractmethod
@@ -17,6 +18,8 @@ from sayso.distributed.group import Group
 from sayso.envs.contract import View
 from sayso.errors import SaysoError, UsageError
 from sayso.functional import choice_kl, choice_logprobs, entropy
+from sayso.model import LanguageModel
+from sayso.model.adapters import sharing
 from sayso.model.gradients import GradientStep
 from sayso.seeds import derive_seed
 from sayso.types import Decision, History, Step
@@ -68,6 +71,8 @@ class Policy(ABC):
     continues_text = False  # True if a reply directly follows its prompt's text, as it does outside a chat
     version: int | None = None  # of a copy that plays with a lag: how many updates its weights have had
     rescores = False  # True if it has `rescore`
+    config: Config | None = None
+    reference: LanguageModel | None = None
     server: "Server | None" = None  # samples in its place
     date: str | None = None  # the day that chat templates print throughout the run
 
@@ -90,6 +95,15 @@ class Policy(ABC):
     def with_prompt(self, config: Config) -> Self:
         """A policy with the same weights, which reads the prompt that `config` describes."""
         return self
+
+    def playing_copy(self, group: Group, playing: Group) -> Self:
+        """A copy that works on another group. It shares settings and frozen weights, and has no reference."""
+        changing = self.stored()
+        frozen = [weight for name, weight in self.parameters().items() if name not in changing]
+        # The settings' kwargs may hold clients and whole models.
+        settings = [self.config, *vars(self.config).values()] if self.config else []
+        swaps = {id(group): playing, id(self.reference): None}
+        return copy.deepcopy(self, sharing(*frozen, *settings) | swaps)
 
     # Acting
 

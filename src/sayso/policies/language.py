@@ -41,7 +41,7 @@ class LanguagePolicy(Policy):
         self.group = group
         self.settings = config.policy
         self.algorithm = config.algorithm
-        self.config = config
+        self.config: Config = config
         self.date: str = group.broadcast(datetime.date.today().isoformat())
         self.renderer = make_renderer(lm, config, self.date)
         self.continues_text = self.renderer.continues_text

@@ -26,7 +26,7 @@ class SmallPolicy(Policy):
 
     def __init__(self, network: nn.Module, config: Config, critic: bool) -> None:
         self.network = network
-        self.config = config
+        self.config: Config = config
         self.has_critic = critic
         self.temperature = config.policy.temperature
 

@@ -1,6 +1,5 @@
 """Playing while learning: with `rollout.lag`, a copy of the policy plays the batches ahead."""
 
-import copy
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -47,7 +46,8 @@ class LaggedTrainer(Trainer):
         if config.distributed.shard:
             actor = load(replaced(config, "distributed", DistributedConfig()), algorithm, playing)
         else:
-            actor = _playing_copy(policy, group, playing)
+            with blame("copying the policy for rollout.lag"):
+                actor = policy.playing_copy(group, playing)
         super().__init__(config, algorithm, policy, group, resources, (actor, playing))
         # Held as JSON, so that a resumed run learns from the same batches as an unbroken one.
         self.ahead: deque[Json] = deque()
@@ -111,15 +111,3 @@ class LaggedTrainer(Trainer):
 
     def _state(self) -> dict[str, Any]:
         return super()._state() | {"ahead": list(self.ahead)}
-
-
-def _playing_copy(policy: Policy, group: Group, playing: Group) -> Policy:
-    """A copy that works on another group. It shares the settings and frozen weights, and has no reference."""
-    changing = policy.stored()
-    shared: list[Any] = [weight for name, weight in policy.parameters().items() if name not in changing]
-    shared += [weight.quant_state for weight in shared if hasattr(weight, "quant_state")]
-    if config := getattr(policy, "config", None):  # its kwargs may hold clients and whole models
-        shared += [config, *vars(config).values()]
-    swaps = {id(group): playing, id(getattr(policy, "reference", None)): None}
-    with blame("copying the policy for rollout.lag"):
-        return copy.deepcopy(policy, {id(each): each for each in shared} | swaps)
