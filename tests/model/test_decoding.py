@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from two_devices import SimulatedGpus
 
 from sayso.model import generation, load
-from sayso.model.packing import cuda_graphs, gpu_kernels, kernels
+from sayso.model.packing import cuda_graphs, decoding, gpu_kernels, kernels, step_attention
 from sayso.model.packing.hf_forward import Runner
 
 PROMPTS = [[5, 9, 7, 3, 11, 8, 4], [17], [5, 9, 30]]
@@ -58,6 +58,26 @@ def test_prompts_of_any_lengths_are_sampled_together(family):
     groups = lm.generate(prompts, 4, seed=0, end_tokens=range(9))
     assert len(counts) == 4
     assert_exact(lm, prompts, groups)
+
+
+def use_a_gpus_layout(monkeypatch):
+    for module in (decoding, step_attention):
+        monkeypatch.setattr(module, "is_paged", lambda _: False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])
+@pytest.mark.parametrize("paged", [True, False])
+def test_long_replies_are_exact_and_a_next_turn_goes_on_from_their_keys(monkeypatch, paged, family):
+    if not paged:
+        use_a_gpus_layout(monkeypatch)
+    lm = policy(family)
+    with lm.frozen():
+        groups = lm.generate(PROMPTS[:2], 70, n=2, seed=0, end_tokens=[])
+        turns, counts = [[*s.context, *s.tokens, 8] for group in groups for s in group], fed_to(lm)
+        next_groups = lm.generate(turns, 2, seed=0, end_tokens=[])
+    assert counts == [8, 4]
+    assert_exact(lm, PROMPTS[:2] + turns, groups + next_groups)
 
 
 def test_padding_does_not_use_up_a_short_prompts_window():
@@ -149,7 +169,7 @@ class Shapes(TorchFunctionMode):
         self.steps, self.step = set(), []
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if "attention" in func.__name__ or func.__name__ == "linear":
+        if "attention" in func.__name__ or func.__name__ in ("linear", "embedding_bag"):
             self.step.append((args[0].shape, args[1].shape))
         return func(*args, **(kwargs or {}))
 
@@ -169,13 +189,14 @@ def test_ten_times_the_tokens_bring_few_new_shapes():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_products_that_stream_their_weights_are_exact(monkeypatch):
-    monkeypatch.setattr(kernels, "_amd_instructions", lambda: "AVX2")
-    lm = load(families.build("phi", intermediate_size=2**14), precision="float32")
+@pytest.mark.parametrize("instructions", ["AVX2", "AVX512"])
+def test_products_that_stream_their_weights_are_exact(monkeypatch, instructions):
+    monkeypatch.setattr(kernels, "_amd_instructions", lambda: instructions)
+    lm = load(families.build("phi", intermediate_size=2**13), precision="float32")
     with mock.patch.object(kernels, "product", wraps=kernels.product) as product:
-        groups = lm.generate(PROMPTS, 2, n=3, seed=0, end_tokens=[])
-    assert product.called
-    assert_exact(lm, PROMPTS, groups)
+        groups = lm.generate(PROMPTS[:2], 2, n=8, seed=0, end_tokens=[])
+    assert any(isinstance(call.args[0], torch.nn.Parameter) for call in product.call_args_list)
+    assert_exact(lm, PROMPTS[:2], groups)
 
 
 def test_a_copy_of_a_policy_samples_by_its_own_weights():
@@ -228,6 +249,7 @@ class TapeRecorder:
 @pytest.fixture
 def graphs(monkeypatch):
     stand_in = TapeRecorder()
+    use_a_gpus_layout(monkeypatch)
     monkeypatch.setattr(cuda_graphs, "_FAILED", set())
     monkeypatch.setattr(cuda_graphs, "Recorder", lambda: stand_in)
     monkeypatch.setattr(generation, "can_replay", lambda _: True)

@@ -136,8 +136,8 @@ def test_the_budget_and_the_batch_follow_the_free_memory(monkeypatch):
     lm = policy("llama")
     assert lm.token_budget == 512
     lm.network.model_parts.blocks[0].register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1]))
-    # Half is for keys and values: a row's own 8, and the 8 places of its prompt.
-    monkeypatch.setattr(memory, "available", lambda _: 2 * 3 * 16 * 4 * lm.network.footprint.token)
+    # Half is for keys and values: a row's own page of 32, and the 8 places of its prompt.
+    monkeypatch.setattr(memory, "available", lambda _: 2 * 3 * 40 * 4 * lm.network.footprint.token)
     lm.generate([[first] for first in range(12)], 8, end_tokens=[])
     assert max(rows) == 3
 

@@ -11,6 +11,7 @@ from sayso.model import memory
 from sayso.model.packing.cuda_graphs import can_replay
 from sayso.model.packing.decoding import Capacity, DecodeBatch, Row
 from sayso.model.packing.packed import Packed
+from sayso.model.packing.paged_attention import PAGE
 from sayso.model.packing.step_attention import ALIGNMENT
 from sayso.model.packing.tree import Line, Tree
 from sayso.model.samples import Sample, Writer
@@ -86,8 +87,8 @@ class Generator:
         lines = [self._line(group[0]) for group in groups]
         prompt = max(len(line.tokens) for line in lines)
         source = 0 if self.token_rules.causal else max(len(line.source) for line in lines)
-        new = min(self.max_new_tokens, self.token_rules.window or math.inf)
-        prompt, source, new = (ALIGNMENT * math.ceil(size / ALIGNMENT) for size in (prompt, source, new))
+        prompt, source = (ALIGNMENT * math.ceil(size / ALIGNMENT) for size in (prompt, source))
+        new = PAGE * math.ceil(min(self.max_new_tokens, self.token_rules.window or math.inf) / PAGE)
         count, footprint = sum(map(len, groups)), self.network.footprint
         width = math.ceil(count / len(groups))
         spare = 2 if width > 1 else 1  # a group's last sample holds its prompt's place while others start

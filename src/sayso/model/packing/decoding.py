@@ -16,13 +16,13 @@ from sayso.model.packing.attention import Plan
 from sayso.model.packing.cuda_graphs import StepGraphs
 from sayso.model.packing.kv_cache import KeyValues, KVCache, State
 from sayso.model.packing.packed import Packed
+from sayso.model.packing.paged_attention import PAGE, is_paged, read_paged
 from sayso.model.packing.recurrent import Mix
 from sayso.model.packing.step_attention import Arrays, Shape, StepAttention, StepInputs
 from sayso.model.packing.tiling import bucket, positions, power_of_two
 from sayso.model.packing.tree import Line, Tree
 
 _FEWEST_REPLAYED = 32  # rows or prompts
-_FIRST_LENGTH = 32  # of the rows' own keys; it doubles from there
 
 
 class Capacity(NamedTuple):
@@ -31,7 +31,7 @@ class Capacity(NamedTuple):
     width: int  # the most rows that continue one prompt
     prompt_tokens: int
     source_tokens: int
-    new_tokens: int
+    new_tokens: int  # a multiple of PAGE
 
 
 @dataclass(eq=False)
@@ -129,9 +129,10 @@ class DecodeBatch:
         counts = [len(own) for *_, own in found]
         rows = np.repeat([place for place, *_ in found], counts)
         index = self._tensor([rows, positions(counts), np.concatenate([own for *_, own in found])])
-        for name, array in self.row_arrays.items():
-            at = index.to(array.device)
-            store.write(name, at[2], array[at[0], :, at[1]])
+        for (layer, kind), array in self.row_arrays.items():
+            row, token, slot = index.to(array.device)
+            paged = kind == "keys" and is_paged(array)
+            store.write((layer, kind), slot, read_paged(array, row, token) if paged else array[row, :, token])
         for place, line, tokens, known, own in found:
             if self.row_states:
                 store.states[int(own[-1])] = {
@@ -166,10 +167,10 @@ class DecodeBatch:
         shape = Shape(
             min(self._bucket(len(self.rows)), most.rows),
             min(self._bucket(len(self.prompts)), most.prompts),
-            min(power_of_two(longest, _FIRST_LENGTH), most.new_tokens),
+            min(power_of_two(longest, PAGE), most.new_tokens),
         )
-        if shape.new_tokens > self.length:
-            self._grow(shape.new_tokens)
+        if shape.new_tokens > self.length:  # a last small growth would copy everything once more
+            self._grow(shape.new_tokens if 2 * shape.new_tokens <= most.new_tokens else most.new_tokens)
         run, inputs = partial(self._run, shape, cache), self._inputs(shape)
         return self._graphs.step(shape, run, inputs, self._state_arrays()) if self._graphs else run(inputs)
 

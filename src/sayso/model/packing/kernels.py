@@ -16,9 +16,10 @@ from sayso.model.packing.kv_cache import KVCache
 from sayso.model.packing.patching import patched
 
 Kernel = Callable[..., Tensor]  # of a module, a cache or None, and the module's own arguments
-_LARGE_WEIGHT, _STREAMED_WEIGHT = 2**17, 2**19
+_LARGE_WEIGHT = 2**17
 _RMS_NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "Qwen3MoeRMSNorm"}
-_MANY_ROWS, _FEW_ROWS = 4, range(8, 33)
+_MANY_ROWS = 4
+_STREAMED_ROWS = {"AVX2": range(8, 33), "AVX512": (16, 32)}
 
 # oneDNN compiles a kernel for each shape, and it and torch each keep 1,024 of them, at about a megabyte
 # apiece. Every pack has a new length, so memory would climb for hundreds of steps.
@@ -49,11 +50,11 @@ def faster_kernels(modules: Iterable[Any]) -> list[tuple[nn.Module, Kernel]]:
 
 
 @lru_cache
-def _amd_instructions() -> str | None:
+def _amd_instructions() -> str:
     """On an AMD CPU with oneDNN, its vector instructions. torch's default, MKL, is tuned for Intel's."""
     abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     usable = "AMD" in abilities.get("cpu_name", "") and torch.backends.mkldnn.is_available()
-    return torch.backends.cpu.get_cpu_capability() if usable else None
+    return torch.backends.cpu.get_cpu_capability() if usable else ""
 
 
 def prefers_onednn() -> bool:
@@ -63,8 +64,8 @@ def prefers_onednn() -> bool:
 
 def streams_weight(rows: int, weight: Tensor) -> bool:
     """Whether oneDNN is faster with the weight as its left factor, which it reads without repacking it."""
-    suits = rows in _FEW_ROWS and weight.numel() >= _STREAMED_WEIGHT and weight.is_contiguous()
-    return suits and not torch.is_grad_enabled() and _amd_instructions() == "AVX2"
+    suits = rows in _STREAMED_ROWS.get(_amd_instructions(), ()) and weight.is_contiguous()
+    return suits and not torch.is_grad_enabled()
 
 
 def _gelu(module: nn.Module, cache: KVCache | None, inputs: Tensor) -> Tensor:
@@ -87,11 +88,11 @@ def _linear(module: Any, cache: KVCache | None, inputs: Tensor) -> Tensor:
         return nn.functional.linear(inputs, weight, module.bias)
     rows = inputs.reshape(-1, inputs.shape[-1])
     if inputs.is_cpu and inputs.dtype == weight.dtype:
-        if len(rows) >= _MANY_ROWS and prefers_onednn():
-            return _Product.apply(rows, weight, module.bias).view(*inputs.shape[:-1], -1)
         if streams_weight(len(rows), weight):
             result = product(weight, rows).t().contiguous().view(*inputs.shape[:-1], -1)
             return result if module.bias is None else result.add_(module.bias)
+        if len(rows) >= _MANY_ROWS and prefers_onednn():
+            return _Product.apply(rows, weight, module.bias).view(*inputs.shape[:-1], -1)
     return nn.functional.linear(inputs, weight, module.bias)
 
 
@@ -135,7 +136,7 @@ def vocabulary_head(module: Any, cache: KVCache | None, inputs: Tensor) -> Tenso
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ weight.T + bias`, by oneDNN."""
     dense = weight if weight.t().is_contiguous() else weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(inputs, dense, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, dense, bias, "none", [], "")
 
 
 class _Product(torch.autograd.Function):

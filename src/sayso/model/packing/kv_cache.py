@@ -29,7 +29,7 @@ class KeyValues:
     """Attention keys and values, a slot for each token. Sequences with a common prefix share its slots."""
 
     def __init__(self) -> None:
-        self.arrays: dict[Hashable, Tensor] = {}  # each is [capacity, heads, head size]
+        self.arrays: dict[tuple[int, str], Tensor] = {}  # each is [capacity, heads, head size]
         self.states: dict[int, State] = {}  # by slot, at the ends of sequences
         self.latest = _NO_SLOTS  # of each node of the last tree
         self._slots: OrderedDict[tuple[Ids, Ids], np.ndarray] = OrderedDict()  # the oldest first
@@ -79,7 +79,7 @@ class KeyValues:
         taken, self._free = self._free[:count], self._free[count:]
         return taken
 
-    def write(self, name: Hashable, slots: Tensor, states: Tensor) -> Tensor:
+    def write(self, name: tuple[int, str], slots: Tensor, states: Tensor) -> Tensor:
         """Store [tokens, heads, head size] in the named array, and return all of that array."""
         array = self.arrays.get(name, states[:0])
         if len(array) < self._capacity:

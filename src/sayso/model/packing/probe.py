@@ -15,6 +15,7 @@ from sayso.errors import UsageError
 from sayso.model.packing.decoding import Capacity, DecodeBatch, Row
 from sayso.model.packing.kv_cache import Footprint, KVCache
 from sayso.model.packing.network import Network
+from sayso.model.packing.paged_attention import PAGE
 from sayso.model.packing.tree import Line, Tree
 from sayso.model.types import Ids, Stepwise
 
@@ -214,7 +215,7 @@ def _decoded(network: Any, expected: Tensor, cache: KVCache) -> Iterator[tuple[T
     tree = Tree([Line(line.source, line.tokens[:-2], len(line.tokens) - 3) for line in (lines[1], lines[3])])
     network(tree, len, cache)
     sources = 0 if network.start is None else 16
-    batch = DecodeBatch(network.layout, Capacity(4, 2, 2, 16, sources, 8))
+    batch = DecodeBatch(network.layout, Capacity(4, 2, 2, 16, sources, PAGE))
     first, second = batch.add_prompts(tree, [0, 1], cache)
     rows = [Row(prompt, []) for prompt in (first, first, second)]
     batch.add_rows(rows)

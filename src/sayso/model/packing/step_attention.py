@@ -13,10 +13,11 @@ from torch import Tensor
 
 from sayso.model.packing.attention import Rule, Scoring
 from sayso.model.packing.gpu_kernels import fused_attention, plain_attention
+from sayso.model.packing.paged_attention import PagedAttention, is_paged
 
 ALIGNMENT = 8  # CUDA's fused attention needs lengths that are multiples of this
 _HIDDEN = -1e6  # added to a masked score. It is finite, since a window may hide all of a prompt.
-Arrays = dict[Hashable, Tensor]  # by layer and name; each is [places, heads, tokens, head size]
+Arrays = dict[tuple[int, str], Tensor]  # by layer and name; each is [places, heads, tokens, head size]
 
 
 class Shape(NamedTuple):
@@ -47,6 +48,7 @@ class _LayerPlan(NamedTuple):
     slots: Tensor  # of the new keys among the rows' own
     shared_mask: Tensor
     own_mask: Tensor
+    paged: PagedAttention | None
 
 
 class StepAttention:
@@ -76,10 +78,15 @@ class StepAttention:
         output = output.view(rows, heads, groups, -1)
         if self.own is not None:
             total = total.mT.flatten().index_select(0, plan.from_grid).view(rows, heads, groups)
-            for name, new in zip(names, (key, value), strict=True):
-                self.own[name].flatten(0, 2).index_copy_(0, plan.slots, new.transpose(1, 2).flatten(0, 2))
-            keys, values = (self.own[name][:rows, :, :new_tokens] for name in names)
-            own, own_total = _attend_part(query, keys, values, plan.own_mask, scoring)
+            keys, values = (self.own[name] for name in names)
+            _write(values, plan.slots, value)
+            if plan.paged:
+                plan.paged.write(keys, key.transpose(1, 2))
+                own, own_total = plan.paged.attend(query, keys, values, plan.own_mask, scoring)
+            else:
+                _write(keys, plan.slots, key)
+                keys, values = (array[:rows, :, :new_tokens] for array in (keys, values))
+                own, own_total = _attend_part(query, keys, values, plan.own_mask, scoring)
             output = output.float().lerp_(own.float(), (own_total - total).sigmoid_().unsqueeze(3))
             if scoring.sinks is not None:
                 output *= (total.logaddexp(own_total) - scoring.sinks.view(-1, groups)).sigmoid()[..., None]
@@ -97,7 +104,10 @@ class StepAttention:
         room = self.own[self.calls, "keys"].shape[2] if self.own else 0
         slots = numbers(rows * heads).view(rows, heads) * room + inputs.written[:, None]
         masks = self._make_masks(scoring, query, prompt_tokens)
-        return _LayerPlan(to_grid.flatten(), from_grid.flatten(), slots.flatten(), *masks)
+        paged = None
+        if self.own and is_paged(query):
+            paged = PagedAttention(query, inputs.written, self.shape.new_tokens, room)
+        return _LayerPlan(to_grid.flatten(), from_grid.flatten(), slots.flatten(), *masks, paged)
 
     def _by_prompt(self, rows: Tensor) -> Tensor:
         """[rows, heads, groups, size] to [prompts, heads, width × groups, size]."""
@@ -129,6 +139,10 @@ class StepAttention:
             by_head = table[:, distances.clamp(0, table.shape[1] - 1)]
             mask = mask + by_head.transpose(0, 1).unflatten(1, query.shape[1:3])
         return mask.to(query.dtype).contiguous()
+
+
+def _write(array: Tensor, slots: Tensor, new: Tensor) -> None:
+    array.flatten(0, 2).index_copy_(0, slots, new.transpose(1, 2).flatten(0, 2))
 
 
 def _attend_part(
