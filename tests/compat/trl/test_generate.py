@@ -96,6 +96,21 @@ def test_one_query_gives_a_row_and_a_matrix_is_refused(build):
         trainer.generate(QUERIES[0][None])
 
 
+@pytest.mark.parametrize("make", [tiny.gpt2, tiny.t5])
+def test_respond_to_batch_ignores_the_models_generation_config(build, tok, make):
+    model = build(make(tok)).model
+
+    def respond():
+        set_seed(0)
+        return respond_to_batch(model, torch.tensor([[1, 2], [3, 4]]), txt_len=12).tolist()
+
+    expected = respond()
+    model.body.generation_config.update(
+        do_sample=True, repetition_penalty=5.0, min_p=0.9, num_beams=2, forced_eos_token_id=3
+    )
+    assert respond() == expected
+
+
 def test_a_peft_reference_responds_with_its_adapters_off(build, tok):
     body = tiny.gpt2(tok, initializer_range=0.2)
     expected = plain(body, max_new_tokens=6)

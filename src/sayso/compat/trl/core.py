@@ -35,6 +35,7 @@ __all__ = [
     "whiten",
 ]
 
+_NEEDED_TO_GENERATE = {"bos_token_id", "decoder_start_token_id", "transformers_version", "_from_model_config"}
 WANDB_PADDING = -1
 
 
@@ -121,15 +122,13 @@ def convert_to_scalar(stats: Mapping[str, Any]) -> dict[str, Any]:
 def respond_to_batch(
     model: Any, queries: Tensor, txt_len: int = 20, top_k: int = 0, top_p: float = 1.0
 ) -> Tensor:
-    """Sample exactly `txt_len` tokens after each row of `queries`: [B, L] to [B, txt_len]."""
-    written = model.generate(
-        input_ids=queries,
-        attention_mask=torch.ones_like(queries),
-        max_new_tokens=txt_len,
-        do_sample=True,
-        temperature=1.0,
-        top_k=int(top_k),
-        top_p=top_p,
-        eos_token_id=None,
-    )
+    """Sample exactly `txt_len` tokens after each row of `queries`: [B, L] to [B, txt_len].
+
+    As in TRL, nothing in the model's generation config applies, such as a repetition penalty.
+    """
+    config = getattr(model, "body", model).generation_config
+    neutral = dict.fromkeys(config.to_diff_dict().keys() - _NEEDED_TO_GENERATE)
+    neutral |= config._get_default_generation_params() | {"max_length": None, "eos_token_id": None}
+    options = neutral | {"max_new_tokens": txt_len, "do_sample": True, "top_k": int(top_k), "top_p": top_p}
+    written = model.generate(input_ids=queries, attention_mask=torch.ones_like(queries), **options)
     return written[:, -txt_len:]
