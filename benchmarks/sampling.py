@@ -2,12 +2,14 @@
 
     OMP_NUM_THREADS=1 python benchmarks/sampling.py [smol] [small] [uneven] [hybrid] [options]
 
-sayso samples first. Each peer then writes replies of the same lengths, after a short call to warm it up.
+sayso samples first, and each peer then writes replies of the same lengths. A short call warms each side up.
+sayso and `generate` take turns for some rounds, since other programs change a processor's speed.
 """
 
 import argparse
 import itertools
 import math
+import statistics
 import time
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -118,24 +120,29 @@ def timing_products(lm):
 
 
 @torch.no_grad()
-def compare(label, model, work, with_batching):
-    lm, groups = load(model, precision="float32", device="cpu"), []
+def compare(label, model, work, rounds, with_batching):
+    lm, times = load(model, precision="float32", device="cpu"), []
     prompts = work.draw_prompts(lm.model)
     by_sayso(lm, [[3, 4]], work._replace(new_tokens=2))
-    with timing_products(lm) as share:
-        ours = seconds(lambda: groups.extend(by_sayso(lm, prompts, work)))
+    by_generate(lm.model, [[3, 4]], [[2]])
+    for _ in range(rounds):
+        groups = []
+        with timing_products(lm) as share:
+            ours = seconds(lambda groups=groups: groups.extend(by_sayso(lm, prompts, work)))
+        lengths = [[len(sample.tokens) for sample in group] for group in groups]
+        times.append((ours, seconds(by_generate, lm.model, prompts, lengths)))
     error = max(
         (group[0].logprobs - plain_logprobs(lm.model, prompt, group[0].tokens)).abs().max()
         for prompt, group in zip(prompts, groups, strict=True)
     )
     assert error < 1e-4
-    lengths = [[len(sample.tokens) for sample in group] for group in groups]
-    by_generate(lm.model, [[3, 4]], [[2]])
-    peers = [seconds(by_generate, lm.model, prompts, lengths)]
+    ours, theirs = (statistics.median(column) for column in zip(*times, strict=True))
+    ratios = sorted(b / a for a, b in times)
+    cells = [f"{theirs:.1f} s, {statistics.median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f})", ""]
     if with_batching:
         with continuous_batching(lm.model, work) as sample:
-            peers.append(seconds(sample, prompts, lengths))
-    cells = [f"{peer:.1f} s, {peer / ours:.1f}×" for peer in peers] + [""] * (not with_batching)
+            batched = seconds(sample, prompts, lengths)
+        cells[1] = f"{batched:.1f} s, {batched / ours:.1f}×"
     size = f"{min(map(min, lengths))} to {max(map(max, lengths))}" if work.end_share else work.new_tokens
     case = f"{label}, {work.prompts} × {work.replies} × {size} tokens"
     print(f"| {case} | {ours:.1f} s | {' | '.join(cells)} | {share():.0%} | {error:.0e} |", flush=True)
@@ -166,11 +173,12 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--without-batching", action="store_true", help="leave out the slower peer")
     parser.add_argument("--default-allocator", action="store_true", help="let glibc return freed memory")
     arguments = parser.parse_args()
-    if not set(arguments.cases) <= set(CASES):
-        parser.error(f"choose among {', '.join(CASES)}")
+    if not set(arguments.cases) <= set(CASES) or arguments.rounds < 1:
+        parser.error(f"choose among {', '.join(CASES)}, with at least one round")
     transformers.logging.set_verbosity_error()
     if not arguments.default_allocator:
         keep_freed_memory()
@@ -178,7 +186,8 @@ def main():
     print("| --- " * 6 + "|")
     for name in arguments.cases:
         label, build, work = CASES[name]
-        compare(label, build(), work, with_batching=name != "hybrid" and not arguments.without_batching)
+        with_batching = name != "hybrid" and not arguments.without_batching
+        compare(label, build(), work, arguments.rounds, with_batching)
 
 
 if __name__ == "__main__":

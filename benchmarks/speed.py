@@ -10,6 +10,7 @@ import argparse
 import ctypes
 import itertools
 import json
+import os
 import platform
 import statistics
 import time
@@ -305,9 +306,13 @@ def shortcuts(rounds):
 
 
 def compiled(rounds):
-    """Compiles the norms and feed-forward layers. Attention's tiles change with every pass."""
-    plain, fused = policy(T5), policy(T5)
-    fused.network.runner._kernels = []  # each pass would replace these forwards, and cause a new trace
+    """Compiles the norms and feed-forward layers. Attention's tiles change with every pass.
+
+    Compiled layers cannot use sayso's own kernels, so a third side shows what the compiler alone adds.
+    """
+    fused, bare, ours = sides = [policy(T5) for _ in range(3)]
+    for lm in (fused, bare):
+        lm.network.runner._kernels = []  # each pass would replace these forwards, and cause a new trace
     for module in fused.model.modules():
         if type(module).__name__.endswith(("LayerNorm", "ActDense")):
             module.compile(dynamic=True)
@@ -316,10 +321,17 @@ def compiled(rounds):
         lm.backward(prompts(number, 4), ACTIONS, mean_score)
         lm.model.zero_grad()
 
-    waited = seconds(step, fused, 0)
-    times = [[seconds(step, lm, number) for lm in (plain, fused)] for number in range(rounds + 1)][1:]
-    ratio = statistics.median(a / b for a, b in times)
-    return f"Compiled, flan-t5-small's gradient is {ratio:.2f} times as fast. The first took {waited:.0f} s."
+    start = sum(os.times()[:4])  # with the C++ compiler's processes
+    step(fused, 0)
+    waited = sum(os.times()[:4]) - start
+    for lm in (bare, ours):
+        step(lm, 0)
+    times = [[seconds(step, lm, number) for lm in sides] for number in range(1, rounds + 1)]
+    alone, overall = (statistics.median(row[side] / row[0] for row in times) for side in (1, 2))
+    return (
+        f"Compiled, flan-t5-small's gradient is {alone:.2f} times as fast as with torch's own kernels, "
+        f"and {overall:.2f} times as fast as with sayso's. The first took {waited:.0f} s."
+    )
 
 
 def main():
