@@ -38,6 +38,7 @@ class Decision:
     since: int = 0  # the first step that a chat's context shows
     version: int | None = None  # with `rollout.lag`, how many updates the acting weights had
     sampler_logprobs: tuple[float, ...] = ()  # those of `rollout.server`, where it drew the tokens
+    penalties: tuple[float, ...] = ()  # what `policy.repeat_penalty` took from each candidate's logit
 
     @property
     def is_sampled(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -98,6 +99,11 @@ class Algorithm:
         return self.source if callable(self.source) else SOURCES[self.source]
 
     @property
+    def source_class(self) -> object:
+        """What builds the source, without the arguments that a `partial` binds."""
+        return self.make_source.func if isinstance(self.make_source, partial) else self.make_source
+
+    @property
     def imitates(self) -> bool:
         return self.source == "demonstrations"
 
@@ -109,7 +115,7 @@ class Algorithm:
     @property
     def on_policy(self) -> bool:
         """Whether it learns from the moves that the policy has just drawn."""
-        return not self.imitates and getattr(self.make_source, "on_policy", True)
+        return not self.imitates and getattr(self.source_class, "on_policy", True)
 
 
 def no_advantages(episodes: Sequence[Episode], settings: AlgorithmConfig) -> list[float]:

@@ -80,6 +80,7 @@ class PolicyConfig(Section):
     kind: Literal["language", "action_head", "drrn", "symbolic", "random", "bot"] = "language"
     normalise: Literal["sum", "tokens", "words"] = "tokens"
     calibrate: bool = False
+    repeat_penalty: Weight = 0.0
     temperature: Positive = 1.0
     max_new_tokens: Count = 16
     stop: list[Text] = []

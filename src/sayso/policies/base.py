@@ -4,6 +4,7 @@ import copy
 import math
 import random
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, fields
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from sayso.policies.server import Server
 
 MOST_ACTIONS = 64  # for a head that has an output for each place in the list of actions
+REMEMBERED_STEPS = 256  # by `policy.repeat_penalty`
 
 
 @dataclass(frozen=True)
@@ -209,6 +211,17 @@ def choose(history: History, logits: Tensor, greedy: bool, **known: Any) -> Deci
     return Decision(
         action, choice=choice, distribution=distribution, logprobs=(distribution[choice],), **known
     )
+
+
+def repeat_penalties(history: History, penalty: float) -> tuple[float, ...]:
+    """A penalty for each time that a candidate was taken on this same view, and earned nothing."""
+    view = history.view
+    tried = Counter(
+        step.decision.action
+        for step in (history.steps[-REMEMBERED_STEPS:] if penalty else ())
+        if step.reward <= 0 and (step.view.observation, step.view.goal) == (view.observation, view.goal)
+    )
+    return tuple(penalty * tried[action] for action in candidates_of(view)) if tried else ()
 
 
 def candidates_of(view: View) -> tuple[str, ...]:

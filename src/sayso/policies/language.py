@@ -21,7 +21,7 @@ from sayso.model import Generation, LanguageModel, Output
 from sayso.model.adapters import merged
 from sayso.model.gradients import GradientStep
 from sayso.model.types import Encoded
-from sayso.policies.base import Policy, PolicyOutputs, candidates_of, choose
+from sayso.policies.base import Policy, PolicyOutputs, candidates_of, choose, repeat_penalties
 from sayso.policies.chat_renderer import make_renderer
 from sayso.policies.loading import load_models, value_head
 from sayso.policies.renderer import Context
@@ -82,8 +82,10 @@ class LanguagePolicy(Policy):
         decisions = []
         for row, (history, context) in enumerate(zip(histories, contexts, strict=True)):
             logits = self.logits(scores[row], candidates_of(history.view), context.options)
+            penalties = repeat_penalties(history, self.settings.repeat_penalty)
             value = () if values is None else (float(values[row]),)
-            decisions.append(choose(history, logits, greedy, **vars(context), values=value))
+            known = vars(context) | {"values": value, "penalties": penalties}
+            decisions.append(choose(history, _less(logits, penalties), greedy, **known))
         return decisions
 
     def _write(self, histories: Sequence[History], greedy: bool) -> list[Decision]:
@@ -291,7 +293,8 @@ class LanguagePolicy(Policy):
         return record.context, record.options
 
     def _logits_of(self, step: Step, scores: Tensor) -> Tensor:
-        return self.logits(scores, candidates_of(step.view), step.decision.options)
+        logits = self.logits(scores, candidates_of(step.view), step.decision.options)
+        return _less(logits, step.decision.penalties)
 
     # Saving
 
@@ -312,3 +315,7 @@ class LanguagePolicy(Policy):
         self.offsets = state.get("offsets", {})
         if (date := state.get("date", self.date)) != self.date:
             self.date, self.renderer = date, make_renderer(self.lm, self.config, date)
+
+
+def _less(logits: Tensor, penalties: Sequence[float]) -> Tensor:
+    return logits - logits.new_tensor(penalties) if penalties else logits

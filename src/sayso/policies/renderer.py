@@ -198,14 +198,18 @@ def _as_text(view: View) -> View:
 
 def filter_observation(view: View, settings: PromptConfig) -> View:
     """Apply `prompt.omit` and `prompt.goal_first` to the observation."""
-    text = view.observation
-    if settings.omit:
-        phrases = "|".join(map(re.escape, sorted(settings.omit, key=len, reverse=True)))
-        text = re.sub(rf"(?<!\w)(?:{phrases})(?!\w) ?", "", text).strip()
+    text = without_phrases(view.observation, settings.omit)
     if settings.goal_first and view.goal:
         wanted = _words(view.goal)
         text = ", ".join(sorted(text.split(", "), key=lambda clause: -len(wanted & _words(clause))))
     return view if text == view.observation else replace(view, observation=text)
+
+
+def without_phrases(text: str, phrases: Sequence[str]) -> str:
+    if not phrases:
+        return text
+    pattern = "|".join(map(re.escape, sorted(phrases, key=len, reverse=True)))
+    return re.sub(rf"(?<!\w)(?:{pattern})(?!\w) ?", "", text).strip()
 
 
 def _words(text: str) -> set[str]:

@@ -103,13 +103,17 @@ class Segments(Source):
         self.begun = list(state["begun"])
         self.open = {episode.index: episode for episode in self.runner.replay(state["games"])}
 
-    def _start(self, indices: Sequence[int]) -> None:
+    def next_start(self, index: int) -> tuple[int, int]:
+        """The seed of an environment's next episode, and that of the policy's draws in it."""
         count, seed = len(self.begun), self.config.seed
         # Demonstrations and the play that follows them see different levels.
         levels = derive_seed(seed, "expert") if self.runner.expert else seed
+        return training_seed(levels, self.begun[index] * count + index), derive_seed(seed)
+
+    def _start(self, indices: Sequence[int]) -> None:
         starts = {}
         for index in indices:
-            starts[index] = (training_seed(levels, self.begun[index] * count + index), derive_seed(seed))
+            starts[index] = self.next_start(index)
             self.begun[index] += 1
         if starts:
             self.open |= {episode.index: episode for episode in self.runner.start(starts)}

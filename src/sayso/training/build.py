@@ -107,5 +107,5 @@ def build_stages(
 
 def environment_count(config: Config, algorithm: Algorithm) -> int:
     """`env.count`, raised to one group where the algorithm may play groups."""
-    grouped = not algorithm.imitates and getattr(algorithm.make_source, "needs_whole_group", True)
+    grouped = not algorithm.imitates and getattr(algorithm.source_class, "needs_whole_group", True)
     return max(config.env.count, config.algorithm.group_size if grouped else 1)

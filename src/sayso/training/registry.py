@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # Each is the function NAME in algorithms/NAME.py.
 ALGORITHMS = (
     *("ppo", "grpo", "rloo", "gigpo", "gspo", "dapo", "dr_grpo", "cispo"),
-    *("rft", "sft", "ilql", "dpo", "reward_model", "self_imitation", "drrn"),
+    *("rft", "sft", "ilql", "dpo", "reward_model", "self_imitation", "graph_imitation", "drrn"),
 )
 POLICIES = {
     "language": "sayso.policies.language:LanguagePolicy",

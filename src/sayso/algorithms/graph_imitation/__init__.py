@@ -1,0 +1,28 @@
+"""Graph imitation: the policy imitates the shortest paths to a win that its own episodes have found.
+
+graph.py merges a level's episodes, hindsight.py finds the other goals that they achieved, and source.py
+decides what to play and what to learn from.
+"""
+
+from functools import partial
+
+from pydantic import NonNegativeInt
+
+from sayso.algorithms.base import Algorithm, no_advantages
+from sayso.algorithms.graph_imitation.source import ShortestPaths
+from sayso.algorithms.sft import imitation_loss
+from sayso.config.schema import LANGUAGE_KINDS, Config
+from sayso.errors import UsageError
+
+
+def graph_imitation(hindsight: bool = True, retries: NonNegativeInt = 3) -> Algorithm:
+    """`retries` is how often a won level is played again, while goals of its form are mostly lost."""
+    source = partial(ShortestPaths, hindsight=hindsight, retries=retries)
+    return Algorithm(no_advantages, imitation_loss, source=source, check=_check)
+
+
+def _check(config: Config) -> None:
+    if config.policy.kind not in LANGUAGE_KINDS:
+        raise UsageError(f"graph_imitation needs a language model, not policy.kind={config.policy.kind}")
+    if config.prompt.history not in (1, "auto"):
+        raise UsageError("graph_imitation learns from one observation at a time. Set prompt.history=1.")

@@ -1,0 +1,102 @@
+"""The episodes of one level as a graph, in which equal views are one node."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from sayso.envs.contract import View
+from sayso.errors import UsageError
+from sayso.rollouts.records import Json
+from sayso.types import Episode
+
+
+class Node(NamedTuple):
+    """All that a prompt shows of a view."""
+
+    observation: str
+    actions: tuple[str, ...]
+    goal: str | None
+    system: str | None
+
+    @classmethod
+    def of(cls, view: View) -> Self:
+        return cls(view.observation, view.actions or (), view.goal, view.info.get("system_prompt"))
+
+    @property
+    def view(self) -> View:
+        info = {} if self.system is None else {"system_prompt": self.system}
+        return View(self.observation, self.actions, self.goal, info)
+
+
+class Edge(NamedTuple):
+    start: Node
+    action: str
+    end: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Walk:
+    """An episode, as its way through the graph."""
+
+    level: str
+    nodes: tuple[Node, ...]  # one more than there are actions
+    actions: tuple[str, ...]
+    won: bool
+
+    @classmethod
+    def of(cls, episode: Episode) -> Self:
+        views = [step.view for step in episode.steps]
+        for view in views:
+            check_view(view)
+        level = str(views[0].info.get("problem_id", episode.seed))
+        nodes = tuple(map(Node.of, [*views, episode.final_view or View("")]))
+        return cls(level, nodes, tuple(step.decision.action for step in episode.steps), episode.succeeded)
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        nodes = tuple(Node(text, tuple(actions), *rest) for text, actions, *rest in stored["nodes"])
+        return cls(stored["level"], nodes, tuple(stored["actions"]), stored["won"])
+
+    @property
+    def edges(self) -> list[Edge]:
+        return list(map(Edge, self.nodes, self.actions, self.nodes[1:]))
+
+
+def check_view(view: View) -> None:
+    if view.actions is None or view.messages is not None or view.tools:
+        raise UsageError(
+            'graph_imitation needs observations in plain text, and a choice from info["actions"] at every '
+            "step. For replies, conversations and tools, use self_imitation or grpo."
+        )
+
+
+class Advice(NamedTuple):
+    """A step that starts a shortest known path, and how many more steps that path has."""
+
+    edge: Edge
+    distance: int
+
+
+class Graph:
+    def __init__(self, walks: Sequence[Walk]) -> None:
+        self.walks = walks
+        # Dicts serve as sets, whose order must be the same in every process.
+        self.edges = list(dict.fromkeys(edge for walk in walks for edge in walk.edges))
+        self.wins = list(dict.fromkeys(walk.edges[-1] for walk in walks if walk.won))
+        self._into: dict[Node, list[Edge]] = defaultdict(list)
+        for edge in self.edges:
+            self._into[edge.end].append(edge)
+
+    def shortest_paths(self, last_steps: Iterable[Edge]) -> list[Advice]:
+        """The best steps from every node that can reach one of `last_steps`, by a breadth-first search."""
+        advice: list[Advice] = []
+        reached: set[Node] = set()
+        edges, distance = list(last_steps), 0
+        while edges:
+            advice += [Advice(edge, distance) for edge in edges]
+            nodes = dict.fromkeys(edge.start for edge in edges)
+            reached.update(nodes)
+            edges = [edge for node in nodes for edge in self._into[node] if edge.start not in reached]
+            distance += 1
+        return advice

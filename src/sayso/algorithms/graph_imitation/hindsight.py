@@ -1,0 +1,147 @@
+"""Hindsight from reward alone: what the wins of a goal look like, and where other episodes looked the same.
+
+"Put the red ball next to the blue key" has the *form* "put {} next to {}" and two *names*: the phrases that
+observations use too. Its win ends with the action "drop" and the clauses "{} 1 forward" and "{} 2 forward".
+That is a *rule*. Any step that fits the rule with other names would have won the goal with those names.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import groupby, product
+from typing import NamedTuple
+
+from sayso.algorithms.graph_imitation.graph import Edge, Graph, Node, Walk
+from sayso.policies.renderer import without_phrases
+
+Names = tuple[str, ...]
+Form = tuple[str, ...]  # the text before, between and after the names
+
+MOST_CANDIDATES = 64  # a win that more rules explain says too little about any of them
+LEAST_SHARE = 0.1  # of a form's wins that a rule must explain
+MOST_MISSES = 0.1  # levels in which a rule held without a win, for each win that it explains
+
+
+class Rule(NamedTuple):
+    """A last action and, for each name, the text before and after it in a clause that follows."""
+
+    action: str
+    clauses: tuple[tuple[str, str], ...]
+
+
+class Level(Graph):
+    """A level's graph, with its goal and the other goals that its steps achieved."""
+
+    def __init__(self, walks: Sequence[Walk], omit: Sequence[str]) -> None:
+        super().__init__(walks)
+        nodes = dict.fromkeys(node for walk in walks for node in walk.nodes)
+        self._clauses = {node: _clauses(without_phrases(node.observation, omit)) for node in nodes}
+        seen = {word for edge in self.edges for word in _words(" ".join(self._clauses[edge.start]))}
+        self.wording, self.names = _take_names(walks[0].nodes[-2].goal or "", seen)
+        self.form: Form = tuple(without_phrases(part, omit) for part in self.wording)
+        self._achieved: dict[Rule, dict[Names, list[Edge]]] = {}
+
+    def goal_with(self, names: Names) -> str:
+        """This level's goal, about other things."""
+        return "".join(part + name for part, name in zip(self.wording, [*names, ""], strict=True))
+
+    @cached_property
+    def votes(self) -> Counter[Rule]:
+        """The level's one vote, shared among the rules that explain its wins."""
+        votes: Counter[Rule] = Counter()
+        for win in self.wins if self.names else ():
+            options = [list(_around(name, self._clauses[win.end])) for name in self.names]
+            if (count := math.prod(map(len, options))) <= MOST_CANDIDATES:
+                for clauses in product(*options):
+                    votes[Rule(win.action, clauses)] += 1 / count / len(self.wins)
+        return votes
+
+    def achieved(self, rule: Rule) -> dict[Names, list[Edge]]:
+        """The steps with which the rule came to hold, by the names that it held for."""
+        if rule not in self._achieved:
+            found = self._achieved[rule] = defaultdict(list)
+            for edge in self.edges:
+                if edge.action == rule.action and (after := self._holds(rule, edge.end)):
+                    before = self._holds(rule, edge.start)
+                    for names in after:
+                        if names not in before:
+                            found[names].append(edge)
+        return self._achieved[rule]
+
+    def refutes(self, rule: Rule) -> bool:
+        """Whether the rule held for the level's own goal at a step that did not win."""
+        return any(edge not in self.wins for edge in self.achieved(rule).get(self.names, ()))
+
+    def _holds(self, rule: Rule, node: Node) -> list[Names]:
+        options = [
+            [
+                clause[len(before) : len(clause) - len(after)]
+                for clause in self._clauses[node]
+                if clause.startswith(before) and clause.endswith(after)
+            ]
+            for before, after in rule.clauses
+        ]
+        return list(product(*options)) if math.prod(map(len, options)) <= MOST_CANDIDATES else []
+
+
+def learn_rules(levels: Sequence[Level]) -> list[Rule]:
+    """The rules that explain a fair share of the wins in these levels of one form, and seldom fail."""
+    votes: Counter[Rule] = Counter()
+    for level in levels:
+        votes.update(level.votes)
+    least = max(0.999, LEAST_SHARE * sum(bool(level.wins) for level in levels))
+    return [
+        rule
+        for rule, count in votes.items()
+        if count >= least and sum(level.refutes(rule) for level in levels) <= MOST_MISSES * count
+    ]
+
+
+class Achievement(NamedTuple):
+    """A goal, and the steps that achieved it in a level. None stands for the level's own goal."""
+
+    level: Level
+    goal: str | None
+    last_steps: list[Edge]
+
+
+def relabelled(of_form: Sequence[Level], levels: Sequence[Level]) -> list[Achievement]:
+    """The goals of one form that `levels` achieved. They name only what real goals of that form have named."""
+    known = [set(names) for names in zip(*(level.names for level in of_form), strict=True)]
+    rules, achievements = learn_rules(of_form), []
+    for number, level in enumerate(levels if rules else ()):
+        steps: dict[Names, list[Edge]] = defaultdict(list)
+        for rule in rules:
+            for names, edges in level.achieved(rule).items():
+                if len(set(names)) == len(names) and all(map(set.__contains__, known, names)):
+                    steps[names] += edges
+        wording = of_form[number % len(of_form)]
+        achievements += [Achievement(level, wording.goal_with(names), each) for names, each in steps.items()]
+    return achievements
+
+
+def _take_names(goal: str, seen: set[str]) -> tuple[Form, Names]:
+    """The goal's text around its names, and the names: the longest runs of words that were `seen`."""
+    marks = [0]
+    for is_name, run in groupby(re.finditer(r"\w+|[^\w\s]", goal), lambda word: word[0] in seen):
+        if is_name:
+            words = list(run)
+            marks += [words[0].start(), words[-1].end()]
+    parts = [goal[start:end] for start, end in zip(marks, [*marks[1:], len(goal)], strict=True)]
+    return tuple(parts[::2]), tuple(parts[1::2])
+
+
+def _around(name: str, clauses: Sequence[str]) -> Iterator[tuple[str, str]]:
+    for clause in clauses:
+        if found := re.search(rf"(?<!\w){re.escape(name)}(?!\w)", clause):
+            yield clause[: found.start()], clause[found.end() :]
+
+
+def _clauses(text: str) -> list[str]:
+    return [clause for part in re.split(r"[,.;](?:\s|$)|\n", text) if (clause := part.strip())]
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text)
