@@ -74,8 +74,8 @@ def measure(
 
 def plan(config: Config, names: Sequence[str]) -> dict[str, Config]:
     """The checked settings of each named test, or of all that the run's prompt allows."""
-    rewordings = _REWORDED.get(template_of(config), {})
-    needs = f"prompt.template={' or '.join(_REWORDED)}"
+    rewordings = _rewordings(template_of(config))
+    needs = f"prompt.template={' or '.join(_REWORDED)}, or a template that starts with {{goal}}"
     planned = {}
     for name in names or TESTS:
         change = TESTS[one_of("--test", name, tuple(TESTS))]
@@ -87,6 +87,16 @@ def plan(config: Config, names: Sequence[str]) -> dict[str, Config]:
         else:
             logging.getLogger("sayso").warning("leaving out the test %s, which needs %s", name, needs)
     return planned
+
+
+def _rewordings(template: str) -> dict[str, str]:
+    if not template.startswith("{goal}"):
+        return _REWORDED.get(template, {})
+    return {
+        "would-like": f"I would like the agent to {template}",
+        "have-to": f"You have to {template}",
+        "french": template,
+    }
 
 
 def _play_as_worker(

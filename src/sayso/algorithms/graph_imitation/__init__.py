@@ -1,7 +1,7 @@
 """Graph imitation: the policy imitates the shortest paths to a win that its own episodes have found.
 
-graph.py merges a level's episodes, hindsight.py finds the other goals that they achieved, and source.py
-decides what to play and what to learn from.
+graph.py merges a level's episodes. hindsight.py learns what winning a goal looks like, and forms.py finds
+the other goals that the levels achieved. exploration.py plays with imagined goals. source.py ties them together.
 """
 
 from functools import partial
@@ -15,9 +15,9 @@ from sayso.config.schema import LANGUAGE_KINDS, Config
 from sayso.errors import UsageError
 
 
-def graph_imitation(hindsight: bool = True, retries: NonNegativeInt = 3) -> Algorithm:
+def graph_imitation(hindsight: bool = True, explore: bool = True, retries: NonNegativeInt = 3) -> Algorithm:
     """`retries` is how often a won level is played again, while goals of its form are mostly lost."""
-    source = partial(ShortestPaths, hindsight=hindsight, retries=retries)
+    source = partial(ShortestPaths, hindsight=hindsight, explore=explore, retries=retries)
     return Algorithm(no_advantages, imitation_loss, source=source, check=_check)
 
 

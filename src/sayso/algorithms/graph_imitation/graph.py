@@ -49,7 +49,7 @@ class Walk:
         views = [step.view for step in episode.steps]
         for view in views:
             check_view(view)
-        level = str(views[0].info.get("problem_id", episode.seed))
+        level = level_of(views[0], episode.seed)
         nodes = tuple(map(Node.of, [*views, episode.final_view or View("")]))
         return cls(level, nodes, tuple(step.decision.action for step in episode.steps), episode.succeeded)
 
@@ -61,6 +61,10 @@ class Walk:
     @property
     def edges(self) -> list[Edge]:
         return list(map(Edge, self.nodes, self.actions, self.nodes[1:]))
+
+
+def level_of(first: View, seed: int) -> str:
+    return str(first.info.get("problem_id", seed))
 
 
 def check_view(view: View) -> None:

@@ -17,7 +17,7 @@ from sayso.algorithms.graph_imitation.graph import Edge, Graph, Node, Walk
 from sayso.policies.renderer import without_phrases
 
 Names = tuple[str, ...]
-Form = tuple[str, ...]  # the text before, between and after the names
+Parts = tuple[str, ...]  # the text before, between and after the names
 
 MOST_CANDIDATES = 64  # a win that more rules explain says too little about any of them
 LEAST_SHARE = 0.1  # of a form's wins that a rule must explain
@@ -30,6 +30,9 @@ class Rule(NamedTuple):
     action: str
     clauses: tuple[tuple[str, str], ...]
 
+    def clauses_with(self, names: Names) -> list[str]:
+        return [before + name + after for (before, after), name in zip(self.clauses, names, strict=True)]
+
 
 class Level(Graph):
     """A level's graph, with its goal and the other goals that its steps achieved."""
@@ -37,10 +40,9 @@ class Level(Graph):
     def __init__(self, walks: Sequence[Walk], omit: Sequence[str]) -> None:
         super().__init__(walks)
         nodes = dict.fromkeys(node for walk in walks for node in walk.nodes)
-        self._clauses = {node: _clauses(without_phrases(node.observation, omit)) for node in nodes}
-        seen = {word for edge in self.edges for word in _words(" ".join(self._clauses[edge.start]))}
-        self.wording, self.names = _take_names(walks[0].nodes[-2].goal or "", seen)
-        self.form: Form = tuple(without_phrases(part, omit) for part in self.wording)
+        self._clauses = {node: clauses_of(node.observation, omit) for node in nodes}
+        seen = {word for edge in self.edges for word in words_of(" ".join(self._clauses[edge.start]))}
+        self.wording, self.form, self.names = parse_goal(walks[0].nodes[-2].goal or "", seen, omit)
         self._achieved: dict[Rule, dict[Names, list[Edge]]] = {}
 
     def goal_with(self, names: Names) -> str:
@@ -99,38 +101,15 @@ def learn_rules(levels: Sequence[Level]) -> list[Rule]:
     ]
 
 
-class Achievement(NamedTuple):
-    """A goal, and the steps that achieved it in a level. None stands for the level's own goal."""
-
-    level: Level
-    goal: str | None
-    last_steps: list[Edge]
-
-
-def relabelled(of_form: Sequence[Level], levels: Sequence[Level]) -> list[Achievement]:
-    """The goals of one form that `levels` achieved. They name only what real goals of that form have named."""
-    known = [set(names) for names in zip(*(level.names for level in of_form), strict=True)]
-    rules, achievements = learn_rules(of_form), []
-    for number, level in enumerate(levels if rules else ()):
-        steps: dict[Names, list[Edge]] = defaultdict(list)
-        for rule in rules:
-            for names, edges in level.achieved(rule).items():
-                if len(set(names)) == len(names) and all(map(set.__contains__, known, names)):
-                    steps[names] += edges
-        wording = of_form[number % len(of_form)]
-        achievements += [Achievement(level, wording.goal_with(names), each) for names, each in steps.items()]
-    return achievements
-
-
-def _take_names(goal: str, seen: set[str]) -> tuple[Form, Names]:
-    """The goal's text around its names, and the names: the longest runs of words that were `seen`."""
+def parse_goal(goal: str, seen: set[str], omit: Sequence[str]) -> tuple[Parts, Parts, Names]:
+    """A goal's text around its names, the same without `omit`, and the names: runs of words that were `seen`."""
     marks = [0]
     for is_name, run in groupby(re.finditer(r"\w+|[^\w\s]", goal), lambda word: word[0] in seen):
         if is_name:
             words = list(run)
             marks += [words[0].start(), words[-1].end()]
     parts = [goal[start:end] for start, end in zip(marks, [*marks[1:], len(goal)], strict=True)]
-    return tuple(parts[::2]), tuple(parts[1::2])
+    return tuple(parts[::2]), tuple(without_phrases(part, omit) for part in parts[::2]), tuple(parts[1::2])
 
 
 def _around(name: str, clauses: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -139,9 +118,10 @@ def _around(name: str, clauses: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield clause[: found.start()], clause[found.end() :]
 
 
-def _clauses(text: str) -> list[str]:
-    return [clause for part in re.split(r"[,.;](?:\s|$)|\n", text) if (clause := part.strip())]
+def clauses_of(observation: str, omit: Sequence[str]) -> list[str]:
+    parts = re.split(r"[,.;](?:\s|$)|\n", without_phrases(observation, omit))
+    return [clause for part in parts if (clause := part.strip())]
 
 
-def _words(text: str) -> list[str]:
+def words_of(text: str) -> list[str]:
     return re.findall(r"\w+", text)
