@@ -23,7 +23,7 @@ algorithm:
   name: graph_imitation
   steps: 16
   replay:
-    draws: 128
+    draws: 160
   gamma: 0.8                # a step is drawn this much less often than one that is nearer to the goal
   minibatch: 32
   epochs: 1

@@ -30,7 +30,9 @@ class Pursuit:
 
     goal: str | None = None  # None in a pause
     since: int = 0  # the step at which it was set
-    ends: list[list[str]] = field(default_factory=list)  # it is reached where a view has all the clauses of one of these
+    ends: list[list[str]] = field(
+        default_factory=list
+    )  # it is reached where a view has all the clauses of one of these
 
 
 class ExploringRunner(RolloutRunner):
@@ -85,15 +87,20 @@ class ExploringRunner(RolloutRunner):
     def _is_reached(self, pursuit: Pursuit, view: View) -> bool:
         clauses = [f" {clause}" for clause in clauses_of(view.observation, self.forms.omit)]
         return any(
-            all(any(clause.endswith(f" {wanted}") for clause in clauses) for wanted in end) for end in pursuit.ends
+            all(any(clause.endswith(f" {wanted}") for clause in clauses) for wanted in end)
+            for end in pursuit.ends
         )
 
     def _rarest_untried(self, history: History) -> str:
         here = history.view.observation
         tried = Counter(step.decision.action for step in history.steps if step.view.observation == here)
-        return min(candidates_of(history.view), key=lambda action: (tried[action], self.forms.actions[action]))
+        return min(
+            candidates_of(history.view), key=lambda action: (tried[action], self.forms.actions[action])
+        )
 
-    def _imagine(self, form: Form, own: Sequence[str], episode: OpenEpisode, generator: random.Random) -> Pursuit | None:
+    def _imagine(
+        self, form: Form, own: Sequence[str], episode: OpenEpisode, generator: random.Random
+    ) -> Pursuit | None:
         """A goal of another form, about one of the real goal's names and others that the episode has shown."""
         views = [*(step.view for step in episode.steps[-4 * PATIENCE :]), episode.view]
         shown = " ".join(clause for view in views for clause in clauses_of(view.observation, self.forms.omit))
@@ -116,5 +123,7 @@ class ExploringRunner(RolloutRunner):
 
 
 def _with_goal(history: History, pursuit: Pursuit) -> History:
-    steps = [replace(step, view=replace(step.view, goal=pursuit.goal)) for step in history.steps[pursuit.since :]]
+    steps = [
+        replace(step, view=replace(step.view, goal=pursuit.goal)) for step in history.steps[pursuit.since :]
+    ]
     return History(steps, replace(history.view, goal=pursuit.goal), history.seed)

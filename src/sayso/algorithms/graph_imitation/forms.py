@@ -91,7 +91,9 @@ class Forms:
         by_form: dict[tuple[str, ...], list[Level]] = {level.form: [] for level in recent}
         for level in levels.values():
             by_form.get(level.form, []).append(level)
-        self.by_text = {text: Form(own, recent, names if hindsight else None) for text, own in by_form.items()}
+        self.by_text = {
+            text: Form(own, recent, names if hindsight else None) for text, own in by_form.items()
+        }
 
     def parse(self, goal: str) -> tuple[Form | None, Names]:
         """A new goal's form, if that is known, and its names."""

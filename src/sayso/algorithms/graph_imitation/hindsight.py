@@ -20,7 +20,7 @@ Names = tuple[str, ...]
 Parts = tuple[str, ...]  # the text before, between and after the names
 
 MOST_CANDIDATES = 64  # a win that more rules explain says too little about any of them
-LEAST_SHARE = 0.1  # of a form's wins that a rule must explain
+LEAST_SHARE = 0.05  # of a form's wins that a rule must explain
 MOST_MISSES = 0.1  # levels in which a rule held without a win, for each win that it explains
 
 
@@ -53,7 +53,9 @@ class Level(Graph):
     def votes(self) -> Counter[Rule]:
         """The level's one vote, shared among the rules that explain its wins."""
         votes: Counter[Rule] = Counter()
-        for win in self.wins if self.names else ():
+        if not self.names or len(set(self.names)) < len(self.names):  # no clause would say which is meant
+            return votes
+        for win in self.wins:
             options = [list(_around(name, self._clauses[win.end])) for name in self.names]
             if (count := math.prod(map(len, options))) <= MOST_CANDIDATES:
                 for clauses in product(*options):
@@ -93,11 +95,11 @@ def learn_rules(levels: Sequence[Level]) -> list[Rule]:
     votes: Counter[Rule] = Counter()
     for level in levels:
         votes.update(level.votes)
-    least = max(0.999, LEAST_SHARE * sum(bool(level.wins) for level in levels))
+    least = max(1, LEAST_SHARE * sum(bool(level.wins) for level in levels))
     return [
         rule
         for rule, count in votes.items()
-        if count >= least and sum(level.refutes(rule) for level in levels) <= MOST_MISSES * count
+        if round(count, 6) >= least and sum(level.refutes(rule) for level in levels) <= MOST_MISSES * count
     ]
 
 

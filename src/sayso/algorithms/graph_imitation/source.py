@@ -42,7 +42,9 @@ class ShortestPaths(Segments):
             if self._deserves_retry(walk):
                 generator.choice(self.waiting).append(episode.seed)
         drawn = self._draw(generator)
-        return replace(batch, episodes=[Episode((step,), 0, place, "end") for place, step in enumerate(drawn)])
+        return replace(
+            batch, episodes=[Episode((step,), 0, place, "end") for place, step in enumerate(drawn)]
+        )
 
     def next_start(self, index: int) -> tuple[int, int]:
         if not self.waiting[index]:
@@ -59,7 +61,7 @@ class ShortestPaths(Segments):
     def restore(self, state: Json) -> None:
         super().restore(state)
         self.waiting = [list(seeds) for seeds in state["waiting"]]
-        self.explorer.pursuits = {index: Pursuit(**fields) for index, fields in state.get("pursuits", [])}
+        self.explorer.pursuits = {index: Pursuit(**fields) for index, fields in state["pursuits"]}
         self._remember([Walk.from_json(walk) for walk in state["walks"]])
 
     def _remember(self, walks: Sequence[Walk]) -> None:
