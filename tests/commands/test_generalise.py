@@ -55,8 +55,15 @@ def test_one_model_reads_each_tests_own_prompt(t5_folder, monkeypatch):
     assert all(part in prompt for part, (_, prompt) in zip(expected.values(), read, strict=True))
 
 
-def test_a_prompt_of_ones_own_cannot_be_reworded():
-    config = training_config("drrn", [{"prompt.template": "{goal} {observation}"}])
+def test_a_prompt_that_starts_with_its_goal_is_reworded():
+    planned = generalise.plan(training_config("mixed", []), [])
+    assert planned.keys() == generalise.TESTS.keys()
+    assert planned["have-to"].prompt.template == "You have to {goal}: {observation}"
+    assert planned["french"].prompt.template == "{goal}: {observation}"
+
+
+def test_another_prompt_of_ones_own_cannot_be_reworded():
+    config = training_config("drrn", [{"prompt.template": "{observation} {goal}"}])
     assert set(generalise.TESTS) - set(generalise.plan(config, [])) == {
         "would-like",
         "have-to",

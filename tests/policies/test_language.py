@@ -219,3 +219,26 @@ def test_a_reply_keeps_the_space_that_sentencepiece_would_drop(tmp_path):
     episodes = runs.episodes(runs.train(tmp_path / "run", model, settings))
     replies = [episode["steps"][0]["action"] for episode in episodes]
     assert {reply[0] for reply in replies if reply} == {" "}
+
+
+@pytest.mark.parametrize("kind", ["language", "action_head"])
+def test_a_repeat_penalty_lowers_what_was_tried_in_vain(kind, gpt2_folder, tmp_path):
+    settings = {
+        "env": {"id": "toy_envs:Corridor", "kwargs": {"reward": 0.0}, "max_steps": 6},
+        "policy": {"kind": kind, "repeat_penalty": 1.5},
+        "algorithm": {"steps": 6, "minibatch": 1000},
+        "updates": 1,
+    }
+    run = runs.train(tmp_path, gpt2_folder, settings)
+    assert runs.metrics(run)[0]["first_ratio_error"] < 1e-5
+    agent, odds = sayso.load_agent(run), []
+    for observation in ["a", "b", "a", "a"]:
+        agent.act(observation, ["go", "no"])
+        odds.append((agent.last.distribution[0] - agent.last.distribution[1], agent.last.action))
+    (first, _), _, (second, _), (third, _) = odds
+    change = {"go": -1.5, "no": 1.5}
+    assert second == pytest.approx(first + change[odds[0][1]], abs=1e-5)
+    assert third == pytest.approx(second + change[odds[2][1]], abs=1e-5)
+    agent.reset()
+    agent.act("a", ["go", "no"])
+    assert agent.last.penalties == ()

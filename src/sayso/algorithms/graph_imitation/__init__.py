@@ -1,7 +1,7 @@
 """Graph imitation: the policy imitates the shortest paths to a win that its own episodes have found.
 
 graph.py merges a level's episodes. hindsight.py learns what winning a goal looks like, and forms.py finds
-the other goals that the levels achieved. exploration.py plays with imagined goals. source.py ties them together.
+the other goals that the levels achieved. exploration.py plays with imagined goals. Start at source.py.
 """
 
 from functools import partial
@@ -16,7 +16,7 @@ from sayso.errors import UsageError
 
 
 def graph_imitation(hindsight: bool = True, explore: bool = True, retries: NonNegativeInt = 3) -> Algorithm:
-    """`retries` is how often a won level is played again, while goals of its form are mostly lost."""
+    """`explore` needs `hindsight`. `retries` limits how often a won level is played again."""
     source = partial(ShortestPaths, hindsight=hindsight, explore=explore, retries=retries)
     return Algorithm(no_advantages, imitation_loss, source=source, check=_check)
 

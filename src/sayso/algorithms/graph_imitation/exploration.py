@@ -30,9 +30,7 @@ class Pursuit:
 
     goal: str | None = None  # None in a pause
     since: int = 0  # the step at which it was set
-    ends: list[list[str]] = field(
-        default_factory=list
-    )  # it is reached where a view has all the clauses of one of these
+    ends: list[list[str]] = field(default_factory=list)  # each holds the clauses of a view that reaches it
 
 
 class ExploringRunner(RolloutRunner):
@@ -94,14 +92,12 @@ class ExploringRunner(RolloutRunner):
     def _rarest_untried(self, history: History) -> str:
         here = history.view.observation
         tried = Counter(step.decision.action for step in history.steps if step.view.observation == here)
-        return min(
-            candidates_of(history.view), key=lambda action: (tried[action], self.forms.actions[action])
-        )
+        return min(candidates_of(history.view), key=lambda each: (tried[each], self.forms.actions[each]))
 
     def _imagine(
         self, form: Form, own: Sequence[str], episode: OpenEpisode, generator: random.Random
     ) -> Pursuit | None:
-        """A goal of another form, about one of the real goal's names and others that the episode has shown."""
+        """A goal of another form, about one of the real goal's names and others that the episode showed."""
         views = [*(step.view for step in episode.steps[-4 * PATIENCE :]), episode.view]
         shown = " ".join(clause for view in views for clause in clauses_of(view.observation, self.forms.omit))
         wanted = set(words_of(" ".join(own)))
@@ -123,7 +119,7 @@ class ExploringRunner(RolloutRunner):
 
 
 def _with_goal(history: History, pursuit: Pursuit) -> History:
-    steps = [
-        replace(step, view=replace(step.view, goal=pursuit.goal)) for step in history.steps[pursuit.since :]
-    ]
+    """The steps since the goal was imagined, as if it were the real one."""
+    since = history.steps[pursuit.since :]
+    steps = [replace(step, view=replace(step.view, goal=pursuit.goal)) for step in since]
     return History(steps, replace(history.view, goal=pursuit.goal), history.seed)

@@ -20,14 +20,14 @@ Names = tuple[str, ...]
 Parts = tuple[str, ...]  # the text before, between and after the names
 
 MOST_CANDIDATES = 64  # a win that more rules explain says too little about any of them
-LEAST_SHARE = 0.05  # of a form's wins that a rule must explain
+LEAST_SHARE = 0.25  # of the votes of a name's best clause. A clause with fewer was there by chance.
 MOST_MISSES = 0.1  # levels in which a rule held without a win, for each win that it explains
 
 
 class Rule(NamedTuple):
     """A last action and, for each name, the text before and after it in a clause that follows."""
 
-    action: str
+    action: str | None  # None stands for any, where the action that won had a name in it
     clauses: tuple[tuple[str, str], ...]
 
     def clauses_with(self, names: Names) -> list[str]:
@@ -57,9 +57,10 @@ class Level(Graph):
             return votes
         for win in self.wins:
             options = [list(_around(name, self._clauses[win.end])) for name in self.names]
+            action = None if any(any(_around(name, [win.action])) for name in self.names) else win.action
             if (count := math.prod(map(len, options))) <= MOST_CANDIDATES:
                 for clauses in product(*options):
-                    votes[Rule(win.action, clauses)] += 1 / count / len(self.wins)
+                    votes[Rule(action, clauses)] += 1 / count / len(self.wins)
         return votes
 
     def achieved(self, rule: Rule) -> dict[Names, list[Edge]]:
@@ -67,7 +68,7 @@ class Level(Graph):
         if rule not in self._achieved:
             found = self._achieved[rule] = defaultdict(list)
             for edge in self.edges:
-                if edge.action == rule.action and (after := self._holds(rule, edge.end)):
+                if rule.action in (None, edge.action) and (after := self._holds(rule, edge.end)):
                     before = self._holds(rule, edge.start)
                     for names in after:
                         if names not in before:
@@ -91,20 +92,26 @@ class Level(Graph):
 
 
 def learn_rules(levels: Sequence[Level]) -> list[Rule]:
-    """The rules that explain a fair share of the wins in these levels of one form, and seldom fail."""
+    """The rules that explain wins in these levels of one form, with no chance clause, and seldom fail."""
     votes: Counter[Rule] = Counter()
     for level in levels:
         votes.update(level.votes)
-    least = max(1, LEAST_SHARE * sum(bool(level.wins) for level in levels))
+    by_name: list[Counter[tuple[str, str]]] = [Counter() for _ in levels[0].names]
+    for rule, count in votes.items():
+        for clauses, clause in zip(by_name, rule.clauses, strict=True):
+            clauses[clause] += count
+    least = [LEAST_SHARE * max(clauses.values(), default=0) for clauses in by_name]
     return [
         rule
         for rule, count in votes.items()
-        if round(count, 6) >= least and sum(level.refutes(rule) for level in levels) <= MOST_MISSES * count
+        if round(count, 6) >= 1
+        and all(by_name[place][clause] >= least[place] for place, clause in enumerate(rule.clauses))
+        and sum(level.refutes(rule) for level in levels) <= MOST_MISSES * count
     ]
 
 
 def parse_goal(goal: str, seen: set[str], omit: Sequence[str]) -> tuple[Parts, Parts, Names]:
-    """A goal's text around its names, the same without `omit`, and the names: runs of words that were `seen`."""
+    """A goal's text around its names, the same without `omit`, and the names: runs of `seen` words."""
     marks = [0]
     for is_name, run in groupby(re.finditer(r"\w+|[^\w\s]", goal), lambda word: word[0] in seen):
         if is_name:

@@ -1,0 +1,304 @@
+"""Graph imitation: its paths are the shortest, and what its hindsight claims, the environment confirms."""
+
+import json
+import random
+import re
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import runs
+from minigrid.envs.babyai.core import verifier
+from minigrid.utils.baby_ai_bot import BabyAIBot
+
+import sayso
+from sayso.algorithms.graph_imitation import graph_imitation
+from sayso.algorithms.graph_imitation.forms import Forms
+from sayso.algorithms.graph_imitation.graph import Graph, Node, Walk
+from sayso.algorithms.graph_imitation.hindsight import Level, Rule, learn_rules, parse_goal
+from sayso.commands.train import training_config
+from sayso.distributed.group import Group
+from sayso.envs import make
+from sayso.envs.babyai.levels import HELD_OUT
+from sayso.policies.baselines import RandomPolicy
+from sayso.rollouts.environments import Environments
+from sayso.rollouts.runner import RolloutRunner
+
+OMIT = training_config("mixed", []).prompt.omit
+THINGS = ["cup", "pen", "hat", "map", "jar", "rug", "key"]
+
+
+class Shelf:
+    """Things to "take" or "visit", and a door to "open": by knocking, with the key in hand."""
+
+    def __init__(self, tasks=("take", "visit", "bring", "open")):
+        self.tasks = tasks
+
+    def reset(self, seed=None):
+        generator = random.Random(seed)
+        self.task, self.names = generator.choice(self.tasks), generator.sample(THINGS, 2)
+        self.at, self.held, self.steps = None, None, 0
+        goal = {"bring": "bring {} to {}", "open": "open door"}.get(self.task, self.task + " {}")
+        return self.observe(), {"goal": goal.format(*self.names), "actions": self.actions()}
+
+    def actions(self):
+        return [*THINGS, "door", "grab", "knock"]
+
+    def observe(self):
+        return f"near {self.at}, holding {self.held}, there are {' '.join(THINGS)} door"
+
+    def step(self, action):
+        self.steps += 1
+        if action == "grab" and self.at in THINGS:
+            self.held, self.at = self.at, None
+        elif action not in ("grab", "knock"):
+            self.at = action
+        won = {
+            "take": self.held == self.names[0],
+            "visit": self.at == self.names[0],
+            "bring": [self.held, self.at] == self.names,
+            "open": (self.held, self.at, action) == ("key", "door", "knock"),
+        }[self.task]
+        return self.observe(), float(won), won, self.steps == 30, {"actions": self.actions()}
+
+
+def walk(path, goal=None, won=False, level="0"):
+    """From "a -x- b -y- c", in which x and y are actions."""
+    parts = re.split(r" -(\w+)- ", path)
+    return Walk(level, tuple(Node(text, (), goal, None) for text in parts[::2]), tuple(parts[1::2]), won)
+
+
+def advice(graph):
+    return {(edge.start.observation, edge.action, left) for edge, left in graph.shortest_paths(graph.wins)}
+
+
+def test_a_lost_episode_shortens_the_path_of_a_won_one():
+    won = walk("a -x- b -x- b -x- c -back- b -x- c -x- d -x- end", won=True)
+    assert advice(Graph([won])) == {("a", "x", 3), ("b", "x", 2), ("c", "x", 1), ("d", "x", 0)}
+    merged = Graph([won, walk("a -jump- d -back- e -x- lost"), walk("a -fly- d")])
+    assert advice(merged) == {("a", "jump", 1), ("a", "fly", 1), ("b", "x", 2), ("c", "x", 1), ("d", "x", 0)}
+    assert advice(Graph([walk("a -x- b")])) == set()
+
+
+def test_a_goal_is_a_form_and_the_names_that_observations_use():
+    seen = {"red", "ball", "key", "wall"}
+    assert parse_goal("pick up a red ball, then go to the key", seen, OMIT) == (
+        ("pick up a ", ", then go to the ", ""),
+        ("pick up", ", then go to", ""),
+        ("red ball", "key"),
+    )
+    assert parse_goal("win {the} game", seen, []) == (("win {the} game",), ("win {the} game",), ())
+
+
+def level(path, name, won=True):
+    return Level([walk(path, f"take {name}", won)], [])
+
+
+def test_an_ambiguous_win_makes_no_rule_until_another_agrees():
+    first = level("cup here -grab- holding cup, cup far", "cup")
+    assert learn_rules([first]) == []
+    second = level("pen here -grab- holding pen, pen near", "pen")
+    assert learn_rules([first, second]) == [Rule("grab", (("holding ", ""),))]
+
+
+def test_a_clause_that_few_wins_end_with_is_taken_for_chance():
+    usual = [level(f"{name} here -grab- holding {name}", name) for name in THINGS]
+    odd = level("cup here -grab- cup far", "cup")
+    assert len(learn_rules([odd, *usual[:2]])) == 2
+    assert learn_rules([odd, *usual]) == [Rule("grab", (("holding ", ""),))]
+
+
+def test_an_action_that_names_the_goals_thing_stands_for_any():
+    assert learn_rules([level("cup here -cup- holding cup", "cup")]) == [Rule(None, (("holding ", ""),))]
+
+
+def test_a_rule_that_held_without_a_win_is_dropped():
+    won = level("cup here -grab- holding cup", "cup")
+    assert learn_rules([won, level("pen here, cup here -grab- holding cup", "pen", won=False)])
+    assert not learn_rules([won, level("pen here -grab- holding pen", "pen", won=False)])
+
+
+def test_hindsight_names_what_real_goals_name_and_what_has_just_come_true():
+    levels = {
+        "won": level("cup here -grab- holding cup", "cup"),
+        "other": level(
+            "pen here -grab- holding old cup -grab- holding old cup -grab- holding hat", "pen", False
+        ),
+    }
+    (form,) = Forms(levels, [], hindsight=True).by_text.values()
+    found = [(each.goal, [edge.start.observation for edge in each.last_steps]) for each in form.relabelled]
+    assert found == [("take cup", ["cup here"]), ("take cup", ["pen here"])]
+    (form,) = Forms(levels, [], hindsight=False).by_text.values()
+    assert (len(form.wins), form.relabelled) == (1, [])
+
+
+def played(env, seed, choose):
+    observation, info = env.reset(seed=seed)
+    goal, observations, actions, over = info["goal"], [observation], [], False
+    while not over:
+        actions.append(choose(info))
+        observation, reward, terminated, truncated, info = env.step(actions[-1])
+        observations.append(observation)
+        over = terminated or truncated
+    return Walk(
+        str(seed), tuple(Node(each, (), goal, None) for each in observations), tuple(actions), reward > 0
+    )
+
+
+def bot(env):
+    """BabyAI's bot, but it keeps what a sequence has picked up: a win must show in its last view."""
+    game = env.unwrapped
+    if game.task != "sequence" or game.carrying is None:
+        return env.get_wrapper_attr("expert_action")()
+    whole = game.instrs
+    game.instrs = whole.instr_b if isinstance(whole, verifier.BeforeInstr) else whole.instr_a
+    held, game.carrying = game.carrying, None
+    action = BabyAIBot(game).replan()
+    game.instrs, game.carrying = whole, held
+    return ["turn left", "turn right", "go forward"][action % 3]
+
+
+def instruction(goal):
+    first, *second = (verifier.ObjDesc(kind, colour or None) for colour, kind in objects(goal))
+    if " next to " in goal:
+        return verifier.PutNextInstr(first, *second)
+    if ", then " in goal:
+        return verifier.BeforeInstr(verifier.PickupInstr(first), verifier.GoToInstr(*second))
+    if " after " in goal:
+        return verifier.AfterInstr(verifier.GoToInstr(first), verifier.PickupInstr(*second))
+    kinds = {"go": verifier.GoToInstr, "pick": verifier.PickupInstr, "open": verifier.OpenInstr}
+    return kinds[goal.split()[0]](first)
+
+
+def objects(goal):
+    return re.findall(r"(?:the|a) (?:(\w+) )?(key|ball|box|door)", goal)
+
+
+@pytest.mark.slow
+def test_babyais_own_verifier_confirms_the_relabelled_goals():
+    generator = random.Random(0)
+    with closing(make("BabyAI-MixedTrainLocal-v0")) as env:
+        walks = [played(env, seed, lambda info: bot(env)) for seed in range(120)]
+        walks += [
+            played(env, seed, lambda info: generator.choice(info["actions"])) for seed in range(120, 150)
+        ]
+        forms = Forms({each.level: Level([each], OMIT) for each in walks}, OMIT, hindsight=True)
+        claims = [
+            each
+            for form in forms.by_text.values()
+            for each in generator.sample(form.relabelled, min(len(form.relabelled), 40))
+        ]
+        assert {re.sub(r"(the|a) (\w+ )?(key|ball|box|door)", "_", each.goal) for each in claims} == {
+            *("go to _", "pick up _", "put _ next to _", "open _"),
+            *("pick up _, then go to _", "go to _ after you pick up _"),
+        }
+        assert not {pair for each in claims for pair in objects(each.goal)} & HELD_OUT
+        for claim in claims:
+            (own,) = claim.level.walks
+            env.reset(seed=int(own.level))
+            game = env.unwrapped
+            game.instrs = instruction(claim.goal)
+            game.instrs.reset_verifier(game)
+            steps = own.actions[
+                : max(at for at, edge in enumerate(own.edges) if edge in claim.last_steps) + 1
+            ]
+            assert any(env.step(action)[1] > 0 for action in steps), claim.goal
+
+
+class Obedient(RandomPolicy):
+    """Has learned all of `Shelf` but its door."""
+
+    def act(self, histories, greedy=False):
+        return [self.obey(each, guess) for each, guess in zip(histories, super().act(histories), strict=True)]
+
+    def obey(self, history, guess):
+        verb, first, *rest = history.view.goal.split()
+        at, held = re.findall(r"(?:near|holding) (\w+)", history.view.observation)
+        if verb == "open":  # it wanders, and has unlearned knocking
+            action = "door" if guess.action == "knock" else guess.action
+        elif verb == "bring" and held == first:
+            action = rest[-1]
+        else:
+            action = "grab" if at == first else first
+        return replace(self.record(history, action), prompt=history.view.goal)
+
+
+def collect(updates, *, restarts=False, settings=(), **kwargs):
+    own = {"env": {"id": f"{__name__}:Shelf", "count": 8}, "algorithm.replay.draws": 32}
+    config = training_config("mixed", [own, *settings])
+    with closing(Environments(config.env, 8, Group.alone())) as envs:
+        source, batches = None, []
+        for update in range(updates):
+            if restarts or source is None:
+                state = source and json.loads(json.dumps(source.state()))
+                source = graph_imitation(**kwargs).make_source(RolloutRunner(Obedient(), envs), config)
+                if state:
+                    source.restore(state)
+            batches.append(source.collect(update))
+    return source, batches
+
+
+def doors(batches):
+    return [each for batch in batches for each in batch.ended if each.steps[0].view.goal == "open door"]
+
+
+def test_imagined_goals_find_a_win_that_the_policy_never_would():
+    assert not any(each.succeeded for each in doors(collect(20, explore=False)[1]))
+    _, batches = collect(20)
+    won = [each for each in doors(batches) if each.succeeded]
+    assert len(won) >= 5
+    assert all(step.view.goal == "open door" for each in won for step in each.steps)
+    assert any(step.decision.prompt == "bring key to door" for each in won for step in each.steps)
+    lessons = [step for batch in batches for each in batch.episodes for step in each.steps]
+    knocks = {step.view.observation for step in lessons if step.decision.action == "knock"}
+    assert [text.split(", there")[0] for text in knocks] == ["near door, holding key"]
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+def test_only_won_levels_of_a_mostly_lost_form_are_played_again(retries):
+    source, _ = collect(20, retries=retries)
+    again = [each for each in source.forms.levels.values() if len(each.walks) > 1]
+    assert max(len(each.walks) for each in source.forms.levels.values()) == 1 + retries
+    assert all(each.names == ("door",) and each.walks[0].won for each in again)
+
+
+def test_a_source_that_restarts_at_every_update_plays_and_draws_the_same():
+    small = [{"algorithm.replay.size": 1000}]
+    (source, whole), (_, broken) = (collect(16, restarts=each, settings=small) for each in (False, True))
+    assert broken == whole
+    assert source.explorer.pursuits
+    assert 970 < sum(len(each.actions) for each in source.walks) <= 1000
+
+
+SHELF = {
+    "env": {"id": f"{__name__}:Shelf", "count": 8, "kwargs": {"tasks": ["visit"]}, "max_steps": 2},
+    "model": {"precision": "float32", "freeze_embeddings": False},
+    "algorithm": {"steps": 8, "replay": {"draws": 64}, "minibatch": 16},
+    "optimizer.lr": 3e-3,
+    "prompt.template": "{goal}",
+}
+
+
+@pytest.mark.slow
+def test_it_learns_and_resumes_exactly(tmp_path, gpt2_folder):
+    settings = [SHELF, {"model.name": gpt2_folder}]
+    for name, updates in [("whole", 4), ("broken", 2), ("broken", 4)]:
+        sayso.train("mixed", *settings, updates=updates, output=tmp_path / name)
+    assert runs.outcome(tmp_path / "broken") == runs.outcome(tmp_path / "whole")
+    sayso.train("mixed", *settings, updates=25, output=tmp_path / "whole")
+    assert sayso.evaluate(tmp_path / "whole", "env.max_steps=1", greedy=True)["success"] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("prompt.history=3", "Set prompt.history=1"),
+        ("policy.kind=symbolic", "needs a language model"),
+        ("algorithm.kwargs.retries=-1", "greater than or equal to 0"),
+        ("algorithm.kwargs.hindsigth=false", "hindsight"),
+        ("env.id=toy_envs:Echo", "a choice from"),
+    ],
+)
+def test_what_it_cannot_learn_from_is_refused(setting, message, tmp_path, gpt2_folder):
+    with pytest.raises(sayso.UsageError, match=message):
+        sayso.train("mixed", setting, {"model.name": gpt2_folder}, output=tmp_path / "run")
