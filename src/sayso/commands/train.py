@@ -25,7 +25,7 @@ from sayso.runs.checkpoints import MOMENTS, WEIGHTS, Checkpoint
 from sayso.runs.folder import CONFIG, RunFolder, default_folder, starting_run
 from sayso.runs.identity import Identity
 from sayso.runs.named_files import file_digests, named_files
-from sayso.runs.trust import remember_consent, stored_config
+from sayso.runs.trust import check_addresses, remember_consent, stored_config
 from sayso.training import trained_rows
 from sayso.training.registry import find_algorithm
 
@@ -87,6 +87,7 @@ def training_config(recipe: Recipe, overrides: Sequence[Override] = ()) -> Confi
         unfit = {"data.path": None} if _demonstrations_are_unfit(dict(flatten(base)), typed) else {}
         given = loading.apply(base, [unfit, *overrides])
         config = loading.with_env_defaults(given, find_factory(given.env.id))
+        check_addresses(config)
     # A recipe that starts by cloning also serves another task, which may have no expert.
     inherited = typed.keys() & _TASK_KEYS and "algorithm.clone_updates" not in typed
     if inherited and config.algorithm.clone_updates and not has_demonstrations(config):

@@ -40,6 +40,11 @@ def check_answers(reward: Any, rows: Sequence[Row]) -> None:
                 _expected(row.get("answer"))
 
 
+def without_thinking(reply: str) -> str:
+    """What follows a reply's thinking block. One that never closes leaves nothing."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
+
+
 def _expected(answer: Any) -> str:
     if isinstance(answer, float) and math.isfinite(answer):
         answer = f"{Decimal(str(answer)):f}"  # without an exponent
@@ -68,7 +73,7 @@ def _is_right(reply: str, expected: str) -> bool:
 
 def _statement(text: str) -> str:
     """The part of a text that gives its final answer, in lower case and without Markdown or units' signs."""
-    text = text.rpartition("</think>")[2].partition("<think>")[0]
+    text = without_thinking(text)
     if marked := _MARKED.findall(text):
         text = "".join(marked[-1])
     elif len(parts := _LEAD_IN.split(text)) > 1:

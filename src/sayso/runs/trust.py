@@ -1,6 +1,7 @@
 """Reading the settings of a folder that may be a stranger's. Trust comes from the caller alone.
 
 A folder may name the caller's own code. Anything else that it names runs only if the caller types it again.
+The same goes for an environment variable to read, and a server to contact.
 """
 
 import functools
@@ -17,7 +18,7 @@ import gymnasium as gym
 
 from sayso.config import loading
 from sayso.config.loading import CALLED, Override, Tree
-from sayso.config.objects import FROM_ENV, IMPORTABLE, OBJECT, leaves, record
+from sayso.config.objects import FROM_ENV, IMPORTABLE, OBJECT, WITHHELD, leaves, record
 from sayso.config.schema import Config
 from sayso.config.values import digest
 from sayso.envs.factory import built_in_factory, find_factory, names_callable
@@ -52,6 +53,7 @@ def stored_config(folder: Path, stored: Tree, overrides: Sequence[Override], run
         if ":" in name and typed.get(name_key) != name:
             _check_name(name, name_key, folder)
         outputs = getattr(find_factory(name).creator, "output_kwargs", ()) if section == "env" else ()
+        addresses = check_addresses(config) if section == "env" else []
         prefix, kwargs = f"{section}.kwargs.", getattr(config, section).kwargs
         kwargs = {key: value for key, value in kwargs.items() if key not in outputs or prefix + key in typed}
         config = loading.replaced(config, f"{section}.kwargs", kwargs)
@@ -60,6 +62,11 @@ def stored_config(folder: Path, stored: Tree, overrides: Sequence[Override], run
                 continue
             for each in callables_named(config, key, value):
                 _check_name(each, key, folder)
+            if key in addresses and value != WITHHELD and not _secrets_consent(stored, section).exists():
+                raise UsageError(
+                    f"{folder} would contact the server {value!r:.200}, which only you can allow. "
+                    f"If you trust it, give its address again, as {key}."
+                )
             if _reads_secret(key, value) and not _secrets_consent(stored, section).exists():
                 raise UsageError(
                     f"{folder} reads an environment variable, which only you can allow. "
@@ -69,11 +76,25 @@ def stored_config(folder: Path, stored: Tree, overrides: Sequence[Override], run
     return loading.with_env_defaults(config, factory)
 
 
+def check_addresses(config: Config) -> list[str]:
+    """The keys that name a server for the environment. A URL with a secret is refused: it would be stored."""
+    declared = getattr(find_factory(config.env.id).creator, "address_kwargs", ())
+    keys = [f"env.kwargs.{name}" for name in declared]
+    for key in keys:
+        if isinstance(url := loading.lookup(config, key), str) and {*"@?#"} & {*url}:
+            raise UsageError(
+                f"{key} has a password or a query, which would be stored with the run. "
+                f"Put the URL in an environment variable, and give {key}.from_env=NAME."
+            )
+    return keys
+
+
 def remember_consent(config: Config) -> None:
-    """Note the code and the environment variables that the user trains with. A folder may then name them."""
+    """Note the code, variables and servers that the user trains with. A folder may then name them."""
     tree = loading.recorded(config)
     notes = [_code_consent(name) for name in names_in(config)]
     notes += [_secrets_consent(tree, section) for section in CALLED if _reads_secret("", tree[section])]
+    notes += [_secrets_consent(tree, "env")] if check_addresses(config) else []
     with suppress(OSError):  # the user will then be asked for the setting
         for note in notes:
             note.parent.mkdir(parents=True, exist_ok=True)

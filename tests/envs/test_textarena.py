@@ -1,0 +1,117 @@
+import pytest
+
+from sayso import UsageError
+from sayso.envs import EVALUATION_SEEDS, check, make
+
+ID = "sayso/TextArena-v0"
+
+
+def outcome(env, moves, seed=0):
+    """The reward and the info of a game that these moves end."""
+    env.reset(seed=seed)
+    for move in moves:
+        _, reward, ended, _, info = env.step(move)
+        if ended:
+            return reward, info
+        assert reward == 0
+    raise AssertionError("the game goes on")
+
+
+def test_an_observation_holds_only_what_is_new_and_a_win_pays_one():
+    env = make(ID, {"game": "GuessTheNumber-v0", "max_number": 1000})
+    opening = env.reset(seed=0)[0]
+    assert "between 1 and 1000" in opening
+    low, high, ended = 1, 1000, False
+    while not ended:
+        text, reward, ended, _, info = env.step(f"<think>[0]</think>I say [{(guess := (low + high) // 2)}]")
+        assert ended or text in ("The target number is higher.", "The target number is lower.")
+        low, high = (guess + 1, high) if "higher" in text else (low, guess - 1)
+    assert (reward, info["success"]) == (1, True)
+    assert env.reset(seed=0)[0] == opening
+    assert check(env) == []
+
+
+@pytest.mark.parametrize(
+    "game",
+    [
+        *("2048", "Bandit", "Blackjack", "Countdown", "Crosswords", "Cryptarithm", "FifteenPuzzle"),
+        *("LogicPuzzle", "Mastermind", "Minesweeper", "PegJump", "Slitherlink", "Sudoku", "TowerOfHanoi"),
+    ],
+)
+def test_nonsense_forfeits_a_game(game):
+    reward, info = outcome(make(ID, {"game": f"{game}-v0", "partial_credit": True}), ["nonsense"] * 4)
+    assert (reward, info["success"], info["metrics"]["forfeited"]) == (0, False, 1)
+
+
+@pytest.mark.parametrize("partial_credit", [False, True])
+def test_giving_up_after_a_good_start_earns_nothing(partial_credit):
+    env = make(ID, {"game": "GuessTheNumber-v0", "max_number": 1000, "partial_credit": partial_credit})
+    reward, info = outcome(env, ["[500]", "no", "no"])
+    assert info["metrics"]["score"] > 0.4
+    assert (reward, info["success"], info["metrics"]["forfeited"]) == (0, False, 1)
+
+
+@pytest.mark.parametrize("partial_credit", [False, True])
+def test_progress_is_no_success_and_is_paid_only_on_request(partial_credit):
+    settings = {"game": "GuessTheNumber-v0", "max_number": 1000, "max_turns": 1}
+    reward, info = outcome(make(ID, settings | {"partial_credit": partial_credit}), ["[500]", "[501]"])
+    assert 0.4 < info["metrics"]["score"] < 1
+    assert (reward, info["success"]) == (info["metrics"]["score"] * partial_credit, False)
+
+
+def test_giving_up_is_never_better_than_playing_on():
+    env = make(ID, {"game": "LightsOut-v0", "max_turns": 1, "partial_credit": True})
+    played = [outcome(env, ["[2 2]"], seed) for seed in range(20)]
+    assert min(info["metrics"]["score"] for _, info in played) < 0
+    assert min(reward for reward, _ in played) == outcome(env, ["no", "no"])[0] == 0
+
+
+def test_only_the_best_button_of_a_bandit_is_paid():
+    env = make(ID, {"game": "Bandit-v0", "buttons": ["a", "b", "c"], "num_turns": 1, "partial_credit": True})
+    assert sorted(outcome(env, [button] * 2)[0] for button in "abc") == [0, 0, 1]
+
+
+def test_with_actions_each_observation_holds_the_game_so_far_and_one_board():
+    env = make(ID, {"game": "FrozenLake-v0", "num_holes": 0, "actions": ["down", "right"]})
+    assert env.reset(seed=0)[1]["actions"] == ["down", "right"]
+    env.step("down")
+    text, *_, info = env.step("right")
+    assert info["actions"] == ["down", "right"]
+    assert text.startswith("Welcome to Frozen Lake")
+    assert text.index("Your move: down") < text.index("Your move: right") < text.index("Current Board")
+    assert text.count("Current Board") == 1
+
+
+def test_hidden_secrets_are_held_out_where_there_are_many():
+    env = make(ID, {"game": "Mastermind-v0"})
+
+    def secrets(first, count):
+        for seed in range(first, first + count):
+            assert env.reset(seed=seed)[1]["held_out"] == bool(first)
+            yield tuple(env._match.game.state.game_state["secret_code"])
+
+    assert not {*secrets(0, 300)} & {*secrets(EVALUATION_SEEDS, 50)}
+
+
+@pytest.mark.parametrize("game", ["GuessTheNumber-v0", "TowerOfHanoi-v0"])
+def test_a_game_with_too_few_problems_says_that_none_is_held_out(game):
+    assert make(ID, {"game": game}).reset(seed=EVALUATION_SEEDS)[1] == {"held_out": False}
+
+
+def test_a_move_on_which_the_game_raises_forfeits_it(caplog):
+    reward, info = outcome(make(ID, {"game": "GuessTheNumber-v0"}), [f"[{'9' * 5000}]"])
+    assert (reward, info["metrics"]["forfeited"]) == (0, 1)
+    assert "counts as forfeited" in caplog.text
+
+
+def test_a_word_game_downloads_nothing(tmp_path, monkeypatch):
+    import nltk
+
+    monkeypatch.setattr(nltk.data, "path", [str(tmp_path)])
+    monkeypatch.setattr(nltk, "download", lambda *_, **__: pytest.fail("it asked for a download"))
+    with pytest.raises(UsageError, match=r"Run: python -m nltk.downloader words"):
+        make(ID, {"game": "Hangman-v0"})
+    (words := tmp_path / "corpora" / "words").mkdir(parents=True)
+    for name in ("en", "en-basic"):
+        (words / name).write_text("apple\n")
+    assert outcome(make(ID, {"game": "Hangman-v0"}), ["[apple]"])[0] == 1
