@@ -4,24 +4,33 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psutil
-
-# Python's audit events that may change files, and how many of their first arguments are paths.
-_EVENTS = {"open": 1, "os.rename": 2, "os.remove": 1, "os.truncate": 1, "sqlite3.connect": 1}
 
 recording = threading.Event()
 _paths: set[str] = set()
 
 
 def record() -> None:
-    """Note the files that any thread opens for writing, until `recording` is cleared."""
+    """From now on, note the files that any thread opens for writing."""
     _add_hook()
-    _paths.clear()
     recording.set()
+
+
+@contextmanager
+def recorded() -> Iterator[None]:
+    """As `record`, within a block. A run that a callback starts leaves the outer run's recording on."""
+    is_outermost = not recording.is_set()
+    _paths.clear()
+    record()
+    try:
+        yield
+    finally:
+        if is_outermost:
+            recording.clear()
 
 
 def add(paths: Iterable[str]) -> None:
@@ -36,7 +45,10 @@ def take() -> list[str]:
 
 def open_for_writing() -> list[str]:
     """The files that are open now, also by compiled code or as standard output. Only Linux gives a mode."""
-    return [file.path for file in psutil.Process().open_files() if getattr(file, "mode", "w") != "r"]
+    try:
+        return [file.path for file in psutil.Process().open_files() if getattr(file, "mode", "w") != "r"]
+    except psutil.AccessDenied:  # as when output goes to another user's folder
+        return []
 
 
 @functools.cache
@@ -45,6 +57,20 @@ def _add_hook() -> None:
 
 
 def _note(event: str, args: tuple[Any, ...]) -> None:
-    if event in _EVENTS and recording.is_set() and (event != "open" or args[2] & (os.O_WRONLY | os.O_RDWR)):
+    if recording.is_set() and (paths := _changed_by(event, args)):
         with suppress(TypeError, OSError):  # a descriptor has no path, and an error would fail the call
-            add([os.path.abspath(os.fsdecode(path)) for path in args[: _EVENTS[event]]])
+            add([os.path.abspath(os.fsdecode(path)) for path in paths])
+
+
+def _changed_by(event: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The paths that one of Python's audit events may change."""
+    match event:
+        case "open" if args[2] & (os.O_WRONLY | os.O_RDWR):
+            return args[:1]
+        case "os.remove" if args[1] < 0:  # rmtree gives bare names, and the descriptor of their folder
+            return args[:1]
+        case "os.truncate" | "shutil.rmtree" | "sqlite3.connect":
+            return args[:1]
+        case "os.rename":
+            return args[:2]
+    return ()

@@ -6,8 +6,10 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import gymnasium as gym
+import psutil
 import pyarrow.parquet
 import pytest
 import runs
@@ -155,6 +157,36 @@ def test_an_input_that_is_edited_during_training_still_counts(project, named, ed
         sayso.train("run", updates=3)
 
 
+def test_an_input_that_a_failing_callback_has_edited_still_counts(project):
+    def edit_and_stop(_):
+        Path("maze.txt").write_text("2")
+        raise KeyboardInterrupt
+
+    project.write("mine", ENVIRONMENT, "def pay(env, action): return 1")
+    Path("maze.txt").write_text("1")
+    with pytest.raises(KeyboardInterrupt):
+        train({"env.kwargs.maze": "maze.txt"}, updates=2, callback=edit_and_stop)
+    with pytest.raises(sayso.UsageError, match=r"^the content of env\.kwargs\.maze changed"):
+        sayso.train("run")
+
+
+COPIES = """
+import shutil, tempfile
+def pay(env, action):
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(env.options["maze"], folder)
+    return 1
+"""
+
+
+def test_removing_a_copy_of_an_input_does_not_make_it_an_output(project):
+    project.write("mine", ENVIRONMENT, COPIES)
+    Path("maze.txt").write_text("1")
+    train({"env.kwargs.maze": "maze.txt"}, updates=2, callback=lambda _: Path("maze.txt").write_text("22"))
+    with pytest.raises(sayso.UsageError, match=r"^the content of env\.kwargs\.maze changed"):
+        sayso.train("run", updates=3)
+
+
 WRITES = """
 import os, sqlite3
 def append(log):
@@ -198,6 +230,26 @@ def test_any_way_of_writing_a_log_leaves_the_run_unchanged(project, step, close,
             log.close()
         train({"env.kwargs.log": "log"}, settings)
     assert Path("log").stat().st_size
+    assert changes(sayso.train("run")) == []
+
+
+def test_a_log_is_still_noticed_after_a_callback_has_trained_another_run(project):
+    def train_another(_):
+        train({"env.kwargs.log": "other log"}, output="other")
+
+    project.write("mine", ENVIRONMENT, WRITES.format(step="str", close="append"))
+    for name in ("log", "other log"):
+        Path(name).touch()
+    train({"env.kwargs.log": "log"}, callback=train_another)
+    assert Path("log").stat().st_size
+    assert changes(sayso.train("run")) == []
+
+
+def test_a_log_is_noticed_where_the_open_files_cannot_be_listed(project, monkeypatch):
+    monkeypatch.setattr("psutil.Process.open_files", Mock(side_effect=psutil.AccessDenied))
+    project.write("mine", ENVIRONMENT, WRITES.format(step="append", close="str"))
+    Path("log").touch()
+    train({"env.kwargs.log": "log"})
     assert changes(sayso.train("run")) == []
 
 

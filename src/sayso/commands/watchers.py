@@ -86,8 +86,12 @@ def calling_back(callback: Watcher | None, config: Config) -> Iterator[Watcher]:
 
 def _stops(callback: Watcher | None, metrics: Metrics) -> bool:
     """Only a true boolean stops a run. A callback may return something else by chance, as `write` does."""
-    answer = callback(dict(metrics)) if callback is not None else None
-    writes.take()  # the callback is no part of the run, so an input that it edits has changed
+    if callback is None:
+        return False
+    try:
+        answer = callback(dict(metrics))
+    finally:
+        writes.take()  # the callback is no part of the run, so an input that it edits has changed
     return answer is True or answer is np.True_
 
 
@@ -144,9 +148,8 @@ def noting_writes(folder: RunFolder, files: dict[str, list[Path]], group: "Group
     if not files:
         yield lambda _: None
         return
-    writes.record()
-    try:
-        yield lambda _: note(group.gather(opened()))
-    finally:
-        writes.recording.clear()
-        note([opened()])  # the other workers may be gone
+    with writes.recorded():
+        try:
+            yield lambda _: note(group.gather(opened()))
+        finally:
+            note([opened()])  # the other workers may be gone
