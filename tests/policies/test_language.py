@@ -231,6 +231,8 @@ def test_a_repeat_penalty_lowers_what_was_tried_in_vain(kind, gpt2_folder, tmp_p
     }
     run = runs.train(tmp_path, gpt2_folder, settings)
     assert runs.metrics(run)[0]["first_ratio_error"] < 1e-5
+    seen = [[step["observation"] for step in episode["steps"]] for episode in runs.episodes(run)]
+    assert any(len(set(each)) < len(each) for each in seen)  # so that training met a penalty
     agent, odds = sayso.load_agent(run), []
     for observation in ["a", "b", "a", "a"]:
         agent.act(observation, ["go", "no"])
@@ -240,5 +242,6 @@ def test_a_repeat_penalty_lowers_what_was_tried_in_vain(kind, gpt2_folder, tmp_p
     assert second == pytest.approx(first + change[odds[0][1]], abs=1e-5)
     assert third == pytest.approx(second + change[odds[2][1]], abs=1e-5)
     agent.reset()
-    agent.act("a", ["go", "no"])
-    assert agent.last.penalties == ()
+    for reward, goal in [(0, "one"), (1, "one"), (0, "another")]:
+        agent.act("a", ["go", "no"], goal, reward=reward)
+        assert agent.last.penalties == ()

@@ -44,6 +44,7 @@ def model_card(source: ModelSource, shared: dict[str, Any], adapter: bool, agent
 
 
 def _as_agent(view: View, adapter: bool, agent: LanguagePolicy) -> list[str]:
+    penalty = agent.settings.repeat_penalty
     return [
         "## As an agent",
         "",
@@ -54,8 +55,16 @@ def _as_agent(view: View, adapter: bool, agent: LanguagePolicy) -> list[str]:
         "This is the prompt of training, less any system message that the environment or the data gave."
         + (" The agent scores each action as a continuation of it." if view.actions else ""),
         *_code(_with_transformers(view, adapter, agent)),
+        *([_repeat_penalty(penalty), ""] if view.actions and penalty else []),
         *([agent.export_note, ""] if agent.export_note else []),
     ]
+
+
+def _repeat_penalty(penalty: float) -> str:
+    return (
+        f"The agent also lowers an action's score by {penalty:g} for each time that the episode has taken it "
+        "on the same observation without a reward. The weights alone do not, and may go round in circles."
+    )
 
 
 def _as_reward_model(agent: LanguagePolicy) -> list[str]:

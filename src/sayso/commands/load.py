@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from sayso.chat.messages import SYSTEM_ROLES, Schema, TextOrMessages, as_message
 from sayso.config.loading import Override, listed
 from sayso.config.schema import Config
 from sayso.distributed.group import Group
-from sayso.envs.contract import View, read_reset
+from sayso.envs.contract import View, read_number, read_reset
 from sayso.errors import UsageError
 from sayso.model.adapters import merged
 from sayso.policies.base import Policy
@@ -106,15 +107,19 @@ class TrainedAgent:
         *,
         tools: Sequence[Any] | None = None,
         greedy: bool = True,
+        reward: float = 0.0,
     ) -> str:
         """The agent's choice among `actions`, or what it writes where there are none.
 
         `observation` is what is new since its last action, or the whole conversation again. `tools`, as
         functions or schemas, hold for the episode. By default they are those of the run's settings.
+        `reward` is what its last action earned, which spares that action `policy.repeat_penalty`.
         """
         if tools is None:
             tools = self._steps[-1].view.tools if self._steps else self._tools
         view: View = read_reset((observation, {"actions": actions, "goal": goal, "tools": list(tools)}))
+        if self._steps:
+            self._steps[-1] = replace(self._steps[-1], reward=read_number(reward, "reward"))
         if self._repeats_the_episode(view):
             self.reset()
         self._draws += 1
