@@ -13,16 +13,19 @@ from minigrid.utils.baby_ai_bot import BabyAIBot
 
 import sayso
 from sayso.algorithms.graph_imitation import graph_imitation
-from sayso.algorithms.graph_imitation.forms import Forms
+from sayso.algorithms.graph_imitation.forms import MOST_SEARCHES, Forms
 from sayso.algorithms.graph_imitation.graph import Graph, Node, Walk
-from sayso.algorithms.graph_imitation.hindsight import Level, Rule, learn_rules, parse_goal
+from sayso.algorithms.graph_imitation.hindsight import MOST_RULES, Level, Rule, learn_rules, parse_goal
 from sayso.commands.train import training_config
 from sayso.distributed.group import Group
 from sayso.envs import make
 from sayso.envs.babyai.levels import HELD_OUT
+from sayso.envs.contract import View
 from sayso.policies.baselines import RandomPolicy
+from sayso.policies.renderer import first_view
 from sayso.rollouts.environments import Environments
 from sayso.rollouts.runner import RolloutRunner
+from sayso.types import Decision, Episode, Step
 
 OMIT = training_config("mixed", []).prompt.omit
 THINGS = ["cup", "pen", "hat", "map", "jar", "rug", "key"]
@@ -39,7 +42,8 @@ class Shelf:
         self.task, self.names = generator.choice(self.tasks), generator.sample(THINGS, 2)
         self.at, self.held, self.steps = None, None, 0
         goal = {"bring": "bring {} to {}", "open": "open door"}.get(self.task, self.task + " {}")
-        return self.observe(), {"goal": goal.format(*self.names), "actions": self.actions()}
+        info = {"goal": goal.format(*self.names), "actions": self.actions(), "system_prompt": "Be quick."}
+        return self.observe(), info
 
     def actions(self):
         return [*THINGS, "door", "grab", "knock"]
@@ -80,6 +84,34 @@ def test_a_lost_episode_shortens_the_path_of_a_won_one():
     assert advice(Graph([walk("a -x- b")])) == set()
 
 
+def episode(rewards, stop, success=None, seed=0, **info):
+    views = [View(f"at {at}", ("on",), info={} if at else info) for at in range(len(rewards) + 1)]
+    steps = tuple(Step(view, Decision("on"), reward) for view, reward in zip(views, rewards, strict=False))
+    return Episode(steps, seed, seed, stop, success, final_view=views[-1])
+
+
+@pytest.mark.parametrize(
+    ("rewards", "stop", "success", "wins_at"),
+    [
+        ([1, 1, 0, -0.1], "time_limit", None, ["at 1"]),
+        ([0, 1, 0], "end", None, ["at 1"]),
+        ([0, 1, 0], "time_limit", True, ["at 1"]),
+        ([0, 1, 0], "end", True, ["at 2"]),
+        ([0, 0, 0], "time_limit", True, ["at 2"]),
+        ([0, 1, 0], "end", False, []),
+        ([1], "end", None, ["at 0"]),
+    ],
+)
+def test_a_win_goes_to_the_step_that_earned_it(rewards, stop, success, wins_at):
+    graph = Graph([Walk.of(episode(rewards, stop, success))])
+    assert [edge.start.observation for edge in graph.wins] == wins_at
+
+
+def test_a_level_is_its_problem_id_or_else_its_seed():
+    found = [Walk.of(episode([0], "end", seed=7, problem_id=given)).level for given in ("maze", 0, None)]
+    assert found == ["maze", "0", "7"]
+
+
 def test_a_goal_is_a_form_and_the_names_that_observations_use():
     seen = {"red", "ball", "key", "wall"}
     assert parse_goal("pick up a red ball, then go to the key", seen, OMIT) == (
@@ -116,6 +148,44 @@ def test_a_rule_that_held_without_a_win_is_dropped():
     won = level("cup here -grab- holding cup", "cup")
     assert learn_rules([won, level("pen here, cup here -grab- holding cup", "pen", won=False)])
     assert not learn_rules([won, level("pen here -grab- holding pen", "pen", won=False)])
+
+
+def test_words_and_clauses_of_other_scripts_make_rules():
+    book, stop = "किताब", "\u0964"  # a word with vowel signs, and Hindi's full stop
+    won = Level([walk(f"{book} यहाँ -grab- बधाई{stop} हाथ में {book}{stop}", f"{book} उठाओ", won=True)], [])
+    assert (won.names, learn_rules([won])) == ((book,), [Rule("grab", (("हाथ में ", ""),))])
+
+
+def test_a_name_inside_another_word_is_no_mention():
+    assert learn_rules([level("pen here -open- door open, opened pen", "pen")]) == [
+        Rule("open", (("opened ", ""),))
+    ]
+
+
+def test_a_level_learns_its_rule_for_the_goal_that_was_won():
+    lost = walk("cup here, pen here -grab- holding pen", "take cup")
+    won = walk("cup here, pen here -grab- holding pen, cup gone", "take pen", won=True)
+    assert learn_rules([Level([lost, won], [])]) == [Rule("grab", (("holding ", ""),))]
+
+
+def test_hindsights_work_is_bounded_however_many_rules_forms_or_names_there_are():
+    timed = [level(f"cup here -grab- cup at time {time}", "cup") for time in range(3 * MOST_RULES)]
+    assert len(learn_rules(timed)) == MOST_RULES
+
+    worded = {str(n): Level([walk("cup here -grab- got cup", f"take{n} cup", True)], []) for n in range(200)}
+    found = [len(form.relabelled) for form in Forms(worded, [], hindsight=True).by_text.values()]
+    assert min(found) > 0
+    assert sum(found) <= MOST_SEARCHES
+
+    names = [f"red cup{n}" for n in range(12)]  # each of which can also be read as its short form
+    end = ", ".join(f"{name} in box{n}" for n, name in enumerate(names))
+    short = [name.removeprefix("red ") for name in names]
+    levels = {
+        "long": Level([walk(f"{', '.join(names)} -grab- {end}", " & ".join(names), won=True)], []),
+        "short": Level([walk(f"{', '.join(short)} -grab- lost", " + ".join(short))], []),
+    }
+    long, _ = Forms(levels, [], hindsight=True).by_text.values()
+    assert (len(long.rules), long.relabelled) == (1, [])
 
 
 def test_hindsight_names_what_real_goals_name_and_what_has_just_come_true():
@@ -212,6 +282,7 @@ class Obedient(RandomPolicy):
         return [self.obey(each, guess) for each, guess in zip(histories, super().act(histories), strict=True)]
 
     def obey(self, history, guess):
+        assert first_view(history).info["system_prompt"] == "Be quick."
         verb, first, *rest = history.view.goal.split()
         at, held = re.findall(r"(?:near|holding) (\w+)", history.view.observation)
         if verb == "open":  # it wanders, and has unlearned knocking
@@ -242,6 +313,7 @@ def doors(batches):
     return [each for batch in batches for each in batch.ended if each.steps[0].view.goal == "open door"]
 
 
+@pytest.mark.slow
 def test_imagined_goals_find_a_win_that_the_policy_never_would():
     assert not any(each.succeeded for each in doors(collect(20, explore=False)[1]))
     _, batches = collect(20)
@@ -252,6 +324,26 @@ def test_imagined_goals_find_a_win_that_the_policy_never_would():
     lessons = [step for batch in batches for each in batch.episodes for step in each.steps]
     knocks = {step.view.observation for step in lessons if step.decision.action == "knock"}
     assert [text.split(", there")[0] for text in knocks] == ["near door, holding key"]
+    assert {step.view.info["system_prompt"] for step in lessons} == {"Be quick."}
+
+
+def test_a_new_goal_ends_the_imagined_ones():
+    source, _ = collect(12)
+    episode = next(source.open[index] for index, each in source.explorer.pursuits.items() if each.goal)
+    assert episode.steps
+    episode.view = replace(episode.view, goal="visit cup", new_goal=True)
+    assert source.explorer.act([episode])[0].prompt == "visit cup"
+
+
+def test_with_a_gamma_of_0_only_last_steps_are_drawn():
+    _, batches = collect(2, settings=[{"env.kwargs.tasks": ["take"], "algorithm.gamma": 0}])
+    assert {each.steps[0].decision.action for batch in batches for each in batch.episodes} == {"grab"}
+
+
+def test_a_run_that_wins_nothing_says_so_once(caplog):
+    _, batches = collect(12, settings=[{"env.kwargs.tasks": ["open"], "algorithm.steps": 4}])
+    assert not any(batch.episodes for batch in batches)
+    assert caplog.text.count("No episode has been won in 10 updates") == 1
 
 
 @pytest.mark.parametrize("retries", [0, 2])
@@ -262,6 +354,7 @@ def test_only_won_levels_of_a_mostly_lost_form_are_played_again(retries):
     assert all(each.names == ("door",) and each.walks[0].won for each in again)
 
 
+@pytest.mark.slow
 def test_a_source_that_restarts_at_every_update_plays_and_draws_the_same():
     small = [{"algorithm.replay.size": 1000}]
     (source, whole), (_, broken) = (collect(16, restarts=each, settings=small) for each in (False, True))
@@ -280,13 +373,15 @@ SHELF = {
 
 
 @pytest.mark.slow
-def test_it_learns_and_resumes_exactly(tmp_path, gpt2_folder):
+def test_it_learns_and_resumes_exactly(tmp_path, gpt2_folder, no_report):
     settings = [SHELF, {"model.name": gpt2_folder}]
     for name, updates in [("whole", 4), ("broken", 2), ("broken", 4)]:
         sayso.train("mixed", *settings, updates=updates, output=tmp_path / name)
     assert runs.outcome(tmp_path / "broken") == runs.outcome(tmp_path / "whole")
     sayso.train("mixed", *settings, updates=25, output=tmp_path / "whole")
     assert sayso.evaluate(tmp_path / "whole", "env.max_steps=1", greedy=True)["success"] > 0.8
+    sayso.export(tmp_path / "whole", tmp_path / "export")
+    assert "lowers an action's score by 3 " in (tmp_path / "export" / "README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -296,9 +391,11 @@ def test_it_learns_and_resumes_exactly(tmp_path, gpt2_folder):
         ("policy.kind=symbolic", "needs a language model"),
         ("algorithm.kwargs.retries=-1", "greater than or equal to 0"),
         ("algorithm.kwargs.hindsigth=false", "hindsight"),
+        ({"algorithm.kl": 0.1, "algorithm.kl_target": 0.1}, "Leave out algorithm.kl_target"),
         ("env.id=toy_envs:Echo", "a choice from"),
     ],
 )
-def test_what_it_cannot_learn_from_is_refused(setting, message, tmp_path, gpt2_folder):
+def test_what_it_cannot_learn_from_is_refused(setting, message, tmp_path, gpt2_folder, monkeypatch):
+    monkeypatch.setattr("sayso.commands.train.on_workers", lambda *_: pytest.fail("the model would load"))
     with pytest.raises(sayso.UsageError, match=message):
         sayso.train("mixed", setting, {"model.name": gpt2_folder}, output=tmp_path / "run")

@@ -1,7 +1,11 @@
 """Graph imitation: the policy imitates the shortest paths to a win that its own episodes have found.
 
-graph.py merges a level's episodes. hindsight.py learns what winning a goal looks like, and forms.py finds
-the other goals that the levels achieved. exploration.py plays with imagined goals. Start at source.py.
+Start at source.py, which plays and draws each update's steps. Each other file adds one idea:
+
+    graph.py        merges the episodes of a level, and finds its shortest paths
+    hindsight.py    learns from the wins what achieving a goal looks like
+    forms.py        finds the other goals that the levels achieved, and weighs the lessons
+    exploration.py  follows imagined goals where the real one is too hard
 """
 
 from functools import partial
@@ -9,9 +13,12 @@ from functools import partial
 from pydantic import NonNegativeInt
 
 from sayso.algorithms.base import Algorithm, no_advantages
+from sayso.algorithms.graph_imitation.graph import check_view
 from sayso.algorithms.graph_imitation.source import ShortestPaths
 from sayso.algorithms.sft import imitation_loss
+from sayso.config.objects import env_arguments
 from sayso.config.schema import LANGUAGE_KINDS, Config
+from sayso.envs.batch import EnvBatch
 from sayso.errors import UsageError
 
 
@@ -26,3 +33,9 @@ def _check(config: Config) -> None:
         raise UsageError(f"graph_imitation needs a language model, not policy.kind={config.policy.kind}")
     if config.prompt.history not in (1, "auto"):
         raise UsageError("graph_imitation learns from one observation at a time. Set prompt.history=1.")
+    if config.algorithm.kl_target is not None:
+        raise UsageError(
+            "graph_imitation does not measure the KL of its play. Leave out algorithm.kl_target."
+        )
+    with EnvBatch(config.env.id, env_arguments(config.env), [0], timeout=config.distributed.timeout) as envs:
+        check_view(envs.reset({0: 0})[0])

@@ -10,17 +10,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from sayso.algorithms.graph_imitation.forms import Form, Forms
+from sayso.algorithms.graph_imitation.forms import Forms
 from sayso.algorithms.graph_imitation.graph import level_of
-from sayso.algorithms.graph_imitation.hindsight import clauses_of, words_of
+from sayso.algorithms.graph_imitation.hindsight import clauses_of, mentions, words_of
 from sayso.envs.contract import View
 from sayso.policies.base import candidates_of
+from sayso.policies.renderer import first_view
 from sayso.rollouts.runner import OpenEpisode, RolloutRunner
 from sayso.seeds import derive_seed
 from sayso.types import Decision, History
 
 PATIENCE = 24  # steps, after which an imagined goal is given up
 PAUSE = 4  # steps with the real goal, where the episode has shown too little to imagine a new one
+RECALLED_STEPS = 96  # an imagined goal names things that the episode showed in these last steps
 SHARED_WORD = 4  # how much likelier a name becomes with each word that it shares with the real goal
 
 
@@ -62,20 +64,25 @@ class ExploringRunner(RolloutRunner):
     def _pursuit(self, episode: OpenEpisode) -> Pursuit | None:
         """What the episode pursues at its next step, or None if that is its real goal."""
         generator = random.Random(derive_seed(episode.history.seed, "imagine"))
-        form, names = self.forms.parse(episode.view.goal or "")
-        if not episode.steps:
+        if not episode.steps and self._explores(episode, generator):
+            self.pursuits[episode.index] = Pursuit()
+        elif not episode.steps or episode.view.new_goal:
             self.pursuits.pop(episode.index, None)
-            level = self.forms.levels.get(level_of(episode.view, episode.seed))
-            if form and not (level and level.wins) and generator.random() < form.unknown:
-                self.pursuits[episode.index] = Pursuit()
         pursuit = self.pursuits.get(episode.index)
-        if form and pursuit and self._is_over(pursuit, episode):
-            new = self._imagine(form, names, episode, generator)
+        if pursuit and self._is_over(pursuit, episode):
+            new = self._imagine(episode, generator)
             pursuit = new if new and new.ends != pursuit.ends else Pursuit(since=len(episode.steps))
             self.pursuits[episode.index] = pursuit
         return pursuit
 
+    def _explores(self, episode: OpenEpisode, generator: random.Random) -> bool:
+        """Whether a new episode follows imagined goals. A level that has been won needs none."""
+        form, _ = self.forms.parse(episode.view.goal or "")
+        level = self.forms.levels.get(level_of(episode.view, episode.seed))
+        return form is not None and not (level and level.wins) and generator.random() < form.unknown
+
     def _is_over(self, pursuit: Pursuit, episode: OpenEpisode) -> bool:
+        """Whether it is yet to begin, has taken too long, or was reached and then left."""
         steps = episode.steps[pursuit.since :]
         if not steps or len(steps) >= (PATIENCE if pursuit.goal else PAUSE):
             return True
@@ -90,26 +97,30 @@ class ExploringRunner(RolloutRunner):
         )
 
     def _rarest_untried(self, history: History) -> str:
+        """Of the candidates that were tried least on this view, the one that recent levels took least."""
         here = history.view.observation
         tried = Counter(step.decision.action for step in history.steps if step.view.observation == here)
         return min(candidates_of(history.view), key=lambda each: (tried[each], self.forms.actions[each]))
 
-    def _imagine(
-        self, form: Form, own: Sequence[str], episode: OpenEpisode, generator: random.Random
-    ) -> Pursuit | None:
+    def _imagine(self, episode: OpenEpisode, generator: random.Random) -> Pursuit | None:
         """A goal of another form, about one of the real goal's names and others that the episode showed."""
-        views = [*(step.view for step in episode.steps[-4 * PATIENCE :]), episode.view]
+        form, own = self.forms.parse(episode.view.goal or "")
+        if form is None or not (practised := self.forms.practised(form)):
+            return None
+        views = [*(step.view for step in episode.steps[-RECALLED_STEPS:]), episode.view]
         shown = " ".join(clause for view in views for clause in clauses_of(view.observation, self.forms.omit))
-        wanted = set(words_of(" ".join(own)))
         plans, weights = [], []
-        for other, place in self.forms.practised(form):
-            options = [[name for name in names if name in shown and name not in own] for names in other.names]
+        for other, place in practised:
+            options = [
+                [name for name in names if name not in own and mentions(shown, name)] for names in other.names
+            ]
             options[place] = list(own)
             plans.append((other, options))
             weights.append(math.prod(map(len, options)))  # so that every possible goal is as likely
         if not any(weights):
             return None
         ((other, options),) = generator.choices(plans, weights)
+        wanted = set(words_of(" ".join(own)))
         names = tuple(
             generator.choices(each, [SHARED_WORD ** len(wanted & {*words_of(name)}) for name in each])[0]
             for each in options
@@ -120,6 +131,9 @@ class ExploringRunner(RolloutRunner):
 
 def _with_goal(history: History, pursuit: Pursuit) -> History:
     """The steps since the goal was imagined, as if it were the real one."""
-    since = history.steps[pursuit.since :]
-    steps = [replace(step, view=replace(step.view, goal=pursuit.goal)) for step in since]
-    return History(steps, replace(history.view, goal=pursuit.goal), history.seed)
+
+    def imagined(view: View) -> View:  # the first view's info has the system prompt
+        return replace(view, goal=pursuit.goal, info=first_view(history).info)
+
+    steps = [replace(step, view=imagined(step.view)) for step in history.steps[pursuit.since :]]
+    return History(steps, imagined(history.view), history.seed)

@@ -1,23 +1,34 @@
 """The remembered levels, sorted by the form of their goals, with what each form can be learned from."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import cycle
 from statistics import fmean
-from typing import NamedTuple
 
 from sayso.algorithms.graph_imitation.graph import Edge
-from sayso.algorithms.graph_imitation.hindsight import Level, Names, learn_rules, parse_goal, words_of
+from sayso.algorithms.graph_imitation.hindsight import (
+    Level,
+    Names,
+    Parts,
+    Rule,
+    learn_rules,
+    parse_goal,
+    readings,
+    words_of,
+)
 
 RECENT_LEVELS = 400  # that hindsight searches, and that say which forms are lost
+MOST_SEARCHES = 20 * RECENT_LEVELS  # of a level for a form's goals. More forms search fewer levels each.
 RECENT_WINS = 100  # of each form. Older ones are clumsier.
 FEW_LEVELS = 8  # a smaller pool gets a smaller share of the draws, or it would be learned by heart
 ENOUGH_LEVELS = 32  # in which a form's goals were achieved, to stop exploring for it
 WON_WEIGHT = 0.1  # of a form for each level that its first episode won, where a lost one gives 1
 
 
-class Achievement(NamedTuple):
+@dataclass(eq=False)
+class Achievement:
     """The steps that achieved a goal in a level. Without a goal, they won the level."""
 
     level: Level
@@ -26,20 +37,41 @@ class Achievement(NamedTuple):
     names: Names = ()
 
 
+class KnownNames:
+    """The names of real goals. Relabelled goals use no others, so that held-out names stay held out."""
+
+    def __init__(self, levels: Sequence[Level]) -> None:
+        self.names = {name for level in levels for name in level.names}
+        self.words = set(words_of(" ".join(self.names)))
+        self._lengths = sorted(set(map(len, self.names)), reverse=True)
+        self._endings: dict[str, list[str]] = {}
+
+    def ending(self, phrase: str) -> list[str]:
+        """Those with which a phrase ends: a "locked red door" is a "red door" and a "door"."""
+        if phrase not in self._endings:
+            ends = (phrase[-length:] for length in self._lengths if length <= len(phrase))
+            whole = (end for end in ends if f" {phrase}".endswith(f" {end}"))
+            self._endings[phrase] = [end for end in whole if end in self.names]
+        return self._endings[phrase]
+
+
+@dataclass(eq=False)
 class Form:
     """Goals that differ only in their names."""
 
-    def __init__(self, levels: Sequence[Level], recent: Sequence[Level], names: set[str] | None) -> None:
-        """`levels` have goals of this form. Hindsight looks for others, with these `names`, in `recent`."""
-        self.levels = levels
-        self.wins = [Achievement(level, level.wins) for level in levels if level.wins][-RECENT_WINS:]
-        self.rules = learn_rules(levels) if names else []
-        self.relabelled = list(self._relabel(recent, names)) if names and self.rules else []
-        self.first_tries = [level.walks[0].won for level in recent if level.form == levels[0].form]
+    levels: Sequence[Level]  # whose real goals have this form
+    first_tries: Sequence[bool]  # whether each recent one was won in its first episode
+    rules: Sequence[Rule]
+    relabelled: list[Achievement]  # the goals of this form that hindsight has found, in levels of any form
+
+    @cached_property
+    def wins(self) -> list[Achievement]:
+        won = [level for level in self.levels if level.wins]
+        return [Achievement(level, level.wins) for level in won[-RECENT_WINS:]]
 
     @property
     def is_mostly_lost(self) -> bool:
-        return fmean(self.first_tries or [True]) < 0.5
+        return fmean(self.first_tries) < 0.5
 
     @cached_property
     def unknown(self) -> float:
@@ -52,31 +84,6 @@ class Form:
         """For each place in the goal, the names that it was achieved with."""
         return [sorted(set(names)) for names in zip(*(each.names for each in self.relabelled), strict=True)]
 
-    def _relabel(self, levels: Sequence[Level], known: set[str]) -> Iterator[Achievement]:
-        endings = _Endings(known)
-        for number, level in enumerate(levels):
-            steps: dict[Names, list[Edge]] = defaultdict(list)
-            for rule in self.rules:
-                for phrases, edges in level.achieved(rule).items():
-                    for names in product(*(endings[phrase] for phrase in phrases)):
-                        steps[names] += edges
-            wording = self.levels[number % len(self.levels)]
-            for names, edges in steps.items():
-                if len(set(names)) == len(names):
-                    yield Achievement(level, edges, wording.goal_with(names), names)
-
-
-class _Endings(dict[str, list[str]]):
-    """The known names with which a phrase ends: a "locked red door" is a "red door" and a "door"."""
-
-    def __init__(self, known: set[str]) -> None:
-        self.known = known
-
-    def __missing__(self, phrase: str) -> list[str]:
-        words = phrase.split(" ")
-        endings = (" ".join(words[start:]) for start in range(len(words)))
-        return self.setdefault(phrase, [name for name in endings if name in self.known])
-
 
 class Forms:
     """All that follows from the remembered levels, of which the last played come last."""
@@ -84,20 +91,40 @@ class Forms:
     def __init__(self, levels: dict[str, Level], omit: Sequence[str], hindsight: bool) -> None:
         self.levels, self.omit = levels, omit
         recent = list(levels.values())[-RECENT_LEVELS:]
-        # Relabelled goals name only what real ones name, so that held-out names stay held out.
-        names = {name for level in recent for name in level.names}
-        self.vocabulary = set(words_of(" ".join(names)))
+        self.known = KnownNames(recent)
         self.actions = Counter(action for level in recent for action in level.walks[-1].actions)
-        by_form: dict[tuple[str, ...], list[Level]] = {level.form: [] for level in recent}
-        for level in levels.values():
-            by_form.get(level.form, []).append(level)
+        by_form, recent_by_form = _by_form(levels.values()), _by_form(recent)
+        rules = {text: learn_rules(by_form[text]) if hindsight else [] for text in recent_by_form}
+        searching = sum(1 for own in rules.values() if own)
+        searched = recent[-(MOST_SEARCHES // max(searching, 1)) :]
         self.by_text = {
-            text: Form(own, recent, names if hindsight else None) for text, own in by_form.items()
+            text: Form(
+                by_form[text],
+                first_tries=[level.walks[0].won for level in own],
+                rules=rules[text],
+                relabelled=list(self._relabel(searched, rules[text], wordings=by_form[text])),
+            )
+            for text, own in recent_by_form.items()
         }
+        self._practised: dict[Form, list[tuple[Form, int]]] = {}
+
+    def _relabel(
+        self, levels: Sequence[Level], rules: Sequence[Rule], wordings: Sequence[Level]
+    ) -> Iterator[Achievement]:
+        """The goals that the levels achieved by a form's rules, worded as its real goals are, by turns."""
+        for level, wording in zip(levels if rules else (), cycle(wordings)):
+            steps: dict[Names, list[Edge]] = defaultdict(list)
+            for rule in rules:
+                for phrases, edges in level.achieved(rule).items():
+                    for names in readings([self.known.ending(phrase) for phrase in phrases]):
+                        steps[names] += edges
+            for names, edges in steps.items():
+                if len(set(names)) == len(names):
+                    yield Achievement(level, edges, wording.goal_with(names), names)
 
     def parse(self, goal: str) -> tuple[Form | None, Names]:
         """A new goal's form, if that is known, and its names."""
-        _, text, names = parse_goal(goal, self.vocabulary, self.omit)
+        _, text, names = parse_goal(goal, self.known.words, self.omit)
         return self.by_text.get(text), names
 
     def practice(self, form: Form) -> Iterator[tuple[Form, Achievement]]:
@@ -110,13 +137,15 @@ class Forms:
 
     def practised(self, form: Form) -> list[tuple[Form, int]]:
         """The forms of `practice`, each with the places that a name of the real goal had."""
-        places = (
-            (other, place)
-            for other, each in self.practice(form)
-            for place, name in enumerate(each.names)
-            if name in each.level.names
-        )
-        return list(dict.fromkeys(places))
+        if form not in self._practised:
+            places = (
+                (other, place)
+                for other, each in self.practice(form)
+                for place, name in enumerate(each.names)
+                if name in each.level.names
+            )
+            self._practised[form] = list(dict.fromkeys(places))
+        return self._practised[form]
 
     def pools(self, explores: bool) -> Iterator[tuple[list[Achievement], float]]:
         """What there is to learn from, with weights. A form weighs more the more often it is lost."""
@@ -124,6 +153,15 @@ class Forms:
             need = sum(WON_WEIGHT if won else 1.0 for won in form.first_tries)
             own = [pool for pool in (form.wins, form.relabelled) if pool]
             shares = [(pool, need / len(own)) for pool in own]
-            if explores and form.unknown:
+            if explores and form.unknown:  # exploring needs the goals that it will imagine
                 shares.append(([each for _, each in self.practice(form)], need * form.unknown / 2))
-            yield from ((pool, share * min(len(pool) / FEW_LEVELS, 1)) for pool, share in shares if pool)
+            for pool, share in shares:
+                if pool:
+                    yield pool, share * min(len(pool) / FEW_LEVELS, 1)
+
+
+def _by_form(levels: Iterable[Level]) -> dict[Parts, list[Level]]:
+    found = defaultdict(list)
+    for level in levels:
+        found[level.form].append(level)
+    return found

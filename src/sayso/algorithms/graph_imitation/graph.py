@@ -20,8 +20,9 @@ class Node(NamedTuple):
     system: str | None
 
     @classmethod
-    def of(cls, view: View) -> Self:
-        return cls(view.observation, view.actions or (), view.goal, view.info.get("system_prompt"))
+    def of(cls, view: View, first: View) -> Self:
+        """The system prompt of an episode's `first` view holds for all of its views."""
+        return cls(view.observation, view.actions or (), view.goal, first.info.get("system_prompt"))
 
     @property
     def view(self) -> View:
@@ -37,7 +38,7 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Walk:
-    """An episode, as its way through the graph."""
+    """An episode, as its way through the graph. A won one ends with the step that won."""
 
     level: str
     nodes: tuple[Node, ...]  # one more than there are actions
@@ -46,12 +47,13 @@ class Walk:
 
     @classmethod
     def of(cls, episode: Episode) -> Self:
-        views = [step.view for step in episode.steps]
-        for view in views:
-            check_view(view)
-        level = level_of(views[0], episode.seed)
-        nodes = tuple(map(Node.of, [*views, episode.final_view or View("")]))
-        return cls(level, nodes, tuple(step.decision.action for step in episode.steps), episode.succeeded)
+        for step in episode.steps:
+            check_view(step.view)
+        length = _steps_to_win(episode) if episode.succeeded else len(episode.steps)
+        views = [*(step.view for step in episode.steps), episode.final_view or View("")]
+        nodes = tuple(Node.of(view, first=views[0]) for view in views[: length + 1])
+        actions = tuple(step.decision.action for step in episode.steps[:length])
+        return cls(level_of(views[0], episode.seed), nodes, actions, episode.succeeded)
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
@@ -63,11 +65,22 @@ class Walk:
         return list(map(Edge, self.nodes, self.actions, self.nodes[1:]))
 
 
+def _steps_to_win(episode: Episode) -> int:
+    """Unless the environment ended the episode as a success, the steps after its last reward won nothing."""
+    if episode.success and episode.stop == "end":
+        return len(episode.steps)
+    rewarded = (count for count, step in enumerate(episode.steps, 1) if step.reward > 0)
+    return max(rewarded, default=len(episode.steps))
+
+
 def level_of(first: View, seed: int) -> str:
-    return str(first.info.get("problem_id", seed))
+    """The name that the episodes of one problem share."""
+    problem = first.info.get("problem_id")
+    return str(seed if problem is None else problem)
 
 
 def check_view(view: View) -> None:
+    """Refuse a view that no node can stand for."""
     if view.actions is None or view.messages is not None or view.tools:
         raise UsageError(
             'graph_imitation needs observations in plain text, and a choice from info["actions"] at every '
@@ -83,6 +96,8 @@ class Advice(NamedTuple):
 
 
 class Graph:
+    """The distinct steps of some walks. `wins` holds those with which a walk won."""
+
     def __init__(self, walks: Sequence[Walk]) -> None:
         self.walks = walks
         # Dicts serve as sets, whose order must be the same in every process.

@@ -1,13 +1,16 @@
 """Which levels to play again, and which steps to learn from."""
 
+import logging
 import random
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import accumulate
 
 from sayso.algorithms.graph_imitation.exploration import ExploringRunner, Pursuit
-from sayso.algorithms.graph_imitation.forms import Forms
-from sayso.algorithms.graph_imitation.graph import Walk, check_view
+from sayso.algorithms.graph_imitation.forms import Achievement, Forms
+from sayso.algorithms.graph_imitation.graph import Edge, Walk
 from sayso.algorithms.graph_imitation.hindsight import Level
 from sayso.config.schema import Config
 from sayso.rollouts.records import Json
@@ -15,6 +18,8 @@ from sayso.rollouts.runner import RolloutRunner
 from sayso.rollouts.sources import Segments
 from sayso.seeds import derive_seed
 from sayso.types import Batch, Episode, History, Step
+
+UPDATES_TO_WARN = 10  # without a win
 
 
 class ShortestPaths(Segments):
@@ -25,7 +30,6 @@ class ShortestPaths(Segments):
     def __init__(
         self, runner: RolloutRunner, config: Config, hindsight: bool, explore: bool, retries: int
     ) -> None:
-        check_view(runner.envs.reset({0: 0})[0][0])
         self.hindsight, self.explore, self.retries = hindsight, explore and hindsight, retries
         self.walks: deque[Walk] = deque()
         self.forms = Forms({}, config.prompt.omit, hindsight)  # follows from the walks alone
@@ -42,6 +46,12 @@ class ShortestPaths(Segments):
             if self._deserves_retry(walk):
                 generator.choice(self.waiting).append(episode.seed)
         drawn = self._draw(generator)
+        if not drawn and update + 1 == self.config.algorithm.clone_updates + UPDATES_TO_WARN:
+            logging.getLogger("sayso").warning(
+                "No episode has been won in %d updates, so graph_imitation has nothing to learn from yet: "
+                "check the reward, or give some easier problems.",
+                UPDATES_TO_WARN,
+            )
         return replace(
             batch, episodes=[Episode((step,), 0, place, "end") for place, step in enumerate(drawn)]
         )
@@ -62,9 +72,11 @@ class ShortestPaths(Segments):
         super().restore(state)
         self.waiting = [list(seeds) for seeds in state["waiting"]]
         self.explorer.pursuits = {index: Pursuit(**fields) for index, fields in state["pursuits"]}
+        self.walks.clear()
         self._remember([Walk.from_json(walk) for walk in state["walks"]])
 
     def _remember(self, walks: Sequence[Walk]) -> None:
+        """Add the walks, forget the oldest, and build the levels again whose walks have changed."""
         self.walks += walks
         excess = sum(len(walk.actions) for walk in self.walks) - self.config.algorithm.replay.size
         while excess > 0 and len(self.walks) > 1:
@@ -85,17 +97,25 @@ class ShortestPaths(Segments):
         level = self.forms.levels.get(walk.level)
         if level is None or not level.wins or len(level.walks) > self.retries:
             return False
-        return level.form in self.forms.by_text and self.forms.by_text[level.form].is_mostly_lost
+        form = self.forms.by_text.get(level.form)
+        return form is not None and form.is_mostly_lost
 
     def _draw(self, generator: random.Random) -> list[Step]:
+        """Each draw takes a pool, a goal in it, and a step on a shortest path to that goal."""
         if not (weighted := list(self.forms.pools(self.explore))):
             return []
         pools, weights = zip(*weighted, strict=True)
         settings, steps = self.config.algorithm, []
+
+        @cache  # a level that is played for ever has a large graph, and gets many of the draws
+        def paths_to(achieved: Achievement) -> tuple[Sequence[Edge], list[float]]:
+            edges, distances = zip(*achieved.level.shortest_paths(achieved.last_steps), strict=True)
+            return edges, list(accumulate(settings.gamma**distance for distance in distances))
+
         for pool in generator.choices(pools, weights, k=settings.replay.draws):
-            level, last_steps, goal, _ = generator.choice(pool)
-            advice = level.shortest_paths(last_steps)
-            ((edge, _),) = generator.choices(advice, [settings.gamma**each.distance for each in advice])
-            view = edge.start.view if goal is None else replace(edge.start.view, goal=goal)
+            achieved = generator.choice(pool)
+            edges, cumulative = paths_to(achieved)
+            (edge,) = generator.choices(edges, cum_weights=cumulative)
+            view = edge.start.view if achieved.goal is None else replace(edge.start.view, goal=achieved.goal)
             steps.append(Step(view, self.runner.policy.record(History((), view), edge.action), 0.0))
         return steps
