@@ -92,6 +92,23 @@ def test_each_use_has_problems_of_its_own_even_where_there_are_few(id, settings)
 
 
 @pytest.mark.parametrize(
+    ("id", "settings", "essence"),
+    [
+        (GYM, {"task": "sentence_reordering"}, lambda env, _: env.expert_action()),
+        (GYM, {"task": "bf"}, lambda env, _: env.expert_action()),
+        (ARENA, {"game": "LogicPuzzle-v0"}, lambda _, text: text.partition("Available Clues")[2]),
+    ],
+)
+def test_a_shuffled_or_reworded_problem_of_training_is_not_held_out(id, settings, essence):
+    env = make(id, settings)
+    training, test = (
+        {essence(env, env.reset(seed=first + seed)[0]) for seed in range(count)}
+        for first, count in [(0, 150), (EVALUATION_SEEDS, 40)]
+    )
+    assert not training & test
+
+
+@pytest.mark.parametrize(
     ("id", "settings", "message"),
     [
         (GYM, {}, "needs task"),

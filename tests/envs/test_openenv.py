@@ -38,9 +38,10 @@ def host():
 
 @pytest.fixture
 def world(host):
+    """Makes an environment that sends each seed as it is."""
     with ExitStack() as stack:
         yield lambda name, **settings: stack.enter_context(
-            closing(make(ID, {"url": f"http://{host}/{name}", **settings}))
+            closing(make(ID, {"url": f"http://{host}/{name}", "hold_out": False, **settings}))
         )
 
 
@@ -99,7 +100,7 @@ def test_an_episode_follows_the_server_and_only_full_credit_is_a_success(world):
 
 
 def test_a_batch_has_a_session_for_each_episode_and_steps_them_together(host):
-    with EnvBatch(ID, {"url": f"ws://{host}/echo/ws"}, range(3)) as envs:
+    with EnvBatch(ID, {"url": f"ws://{host}/echo/ws", "hold_out": False}, range(3)) as envs:
         envs.reset({0: 1, 1: 2, 2: 3})
         envs.step(dict.fromkeys(range(3), "meet"))  # it fails unless all three are there at once
         outcomes = envs.step(dict.fromkeys(range(3), "2"))
@@ -190,7 +191,7 @@ def test_a_stalled_step_is_one_message(world):
 @pytest.mark.parametrize("form", [f"http://{LOGIN}{{}}/private", f"http://{{}}/private?token={TOKEN}"])
 def test_a_lost_connection_is_one_message_and_secrets_stay_unseen(relay, form, caplog):
     caplog.set_level(logging.DEBUG)
-    with EnvBatch(ID, {"url": form.format(relay.host)}, [0]) as envs:
+    with EnvBatch(ID, {"url": form.format(relay.host), "hold_out": False}, [0]) as envs:
         assert envs.reset({0: 3})[0].observation == "Say 3"
         relay.close()
         with pytest.raises(SaysoError, match=f"server at {relay.host} has lost the connection") as lost:
@@ -217,11 +218,20 @@ def test_a_server_that_ignores_seeds_is_named_once(world, caplog):
         assert caplog.text.count("two different first observations") == warnings
 
 
-def test_problems_can_be_held_out_by_their_text(world):
-    env = world("echo", hold_out=True)
-    training = {env.reset(seed=seed)[0] for seed in range(40)}
-    test = [env.reset(seed=EVALUATION_SEEDS + seed) for seed in range(12)]
+@pytest.mark.parametrize("name", ["single", "unseeded"])
+def test_by_default_evaluation_has_no_problem_of_training(host, name):
+    with closing(make(ID, {"url": f"http://{host}/{name}"})) as env:
+        training = {env.reset(seed=seed)[0] for seed in range(30)}
+        test = [env.reset(seed=EVALUATION_SEEDS + seed) for seed in range(8)]
     assert all(info["held_out"] and text not in training for text, info in test)
+    assert len({info["problem_id"] for _, info in test}) == len({text for text, _ in test}) > 1
+
+
+def test_a_server_whose_episodes_open_alike_soon_gets_its_seeds_as_they_are(relay):
+    with closing(make(ID, {"url": f"http://{relay.host}/secretive"})) as env:
+        assert env.reset(seed=EVALUATION_SEEDS) == ("Say my number", {"held_out": False})
+        assert env.step(str(EVALUATION_SEEDS % 50))[1] == 1
+    assert len(relay.links) / 2 < 25
 
 
 def test_what_is_shared_has_neither_the_address_nor_a_fixed_field():

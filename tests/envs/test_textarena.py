@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from sayso import UsageError
@@ -98,6 +100,21 @@ def test_a_game_with_too_few_problems_says_that_none_is_held_out(game):
     assert make(ID, {"game": game}).reset(seed=EVALUATION_SEEDS)[1] == {"held_out": False}
 
 
+@pytest.mark.parametrize("game", ["Countdown", "Cryptarithm", "Slitherlink", "ThreeCardMonte"])
+def test_the_agent_reads_why_a_move_is_invalid(game):
+    env = make(ID, {"game": f"{game}-v0"})
+    env.reset(seed=0)
+    assert re.search("Reason: (Bad|Invalid) action", env.step("nonsense")[0])
+
+
+def test_several_moves_in_one_reply_are_made_in_the_same_order_in_every_process():
+    env = make(ID, {"game": "LogicPuzzle-v0"})
+    env.reset(seed=0)
+    table = next(iter(env._match.game.game_board.values()))
+    moves = sorted(f"[{row} {column} X]" for row in table for column in table[row])
+    assert re.findall(r"(.*) is valid", env.step(" ".join(moves))[0]) == moves
+
+
 def test_a_move_on_which_the_game_raises_forfeits_it(caplog):
     reward, info = outcome(make(ID, {"game": "GuessTheNumber-v0"}), [f"[{'9' * 5000}]"])
     assert (reward, info["metrics"]["forfeited"]) == (0, 1)
@@ -115,3 +132,10 @@ def test_a_word_game_downloads_nothing(tmp_path, monkeypatch):
     for name in ("en", "en-basic"):
         (words / name).write_text("apple\n")
     assert outcome(make(ID, {"game": "Hangman-v0"}), ["[apple]"])[0] == 1
+    # Words are held out, and not their lengths, which are all that an opening shows.
+    (words / "en-basic").write_text(
+        "\n".join(first + "a" * n for first in "bcdfghjklm" for n in range(1, 13))
+    )
+    env = make(ID, {"game": "Hangman-v0"})
+    assert len({env.reset(seed=seed)[0] for seed in range(200)}) == 12
+    assert len({env.reset(seed=EVALUATION_SEEDS + seed)[1]["problem_id"] for seed in range(60)}) > 12

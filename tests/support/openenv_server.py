@@ -1,7 +1,7 @@
 """Real OpenEnv servers of a few small games. As a script, it serves them on the socket that it inherits."""
 
 import asyncio
-import random
+import itertools
 import socket
 import sys
 import threading
@@ -14,6 +14,7 @@ from openenv.core.env_server import Action, Environment, Observation, State, cre
 
 PASSWORD, TOKEN = "hunter/2", "sesame99"
 MEETING = threading.Barrier(3)
+ROWS = itertools.cycle(range(23))
 
 
 class Say(Action):
@@ -84,7 +85,13 @@ class Verbose(Echo):
 
 class Unseeded(Echo):
     def reset(self, seed=None, episode_id=None):
-        return Seen(text=str(random.random()))
+        return Seen(text=f"Say {next(ROWS)}")
+
+
+class Secretive(Echo):
+    def reset(self, seed=None, episode_id=None):
+        super().reset(seed)
+        return Seen(text="Say my number")
 
 
 def guarded(app):
@@ -112,6 +119,7 @@ def application():
     app.mount("/turn", served(action=Turn))
     app.mount("/order", served(action=Order))
     app.mount("/unseeded", served(Unseeded))
+    app.mount("/secretive", served(Secretive))
     return app
 
 

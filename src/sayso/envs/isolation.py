@@ -8,7 +8,7 @@ import random
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from types import FrameType, ModuleType
@@ -63,6 +63,16 @@ class Isolation:
                 self._states = _swap(users)
                 if guard.refusal:  # the library may have caught the error that stopped it
                     raise UsageError(f"{self._name} {guard.refusal}") from None
+
+
+class SortedSet(set[Any]):
+    """Stands in for a library's set of strings, whose order would differ between processes."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(sorted(super().__iter__()))
+
+    def __sub__(self, other: Any) -> "SortedSet":
+        return SortedSet(super().__sub__(other))
 
 
 def import_library(module: str, extra: str) -> ModuleType:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from sayso.envs.answers import without_thinking
 from sayso.envs.contract import EVALUATION_SEEDS, TextEnv, Transition, read_number
-from sayso.envs.generated import Split, check_settings
+from sayso.envs.generated import DRAWS, Split, check_settings, digest_of
 from sayso.envs.openenv_client import Json, Refused, Server, Session
 from sayso.errors import SaysoError, UsageError, one_of, suggest
 
@@ -34,7 +34,7 @@ class OpenEnv(TextEnv):
         action_field: str | None = None,
         observation_fields: str | Sequence[str] | None = None,
         full_credit: float | None = 1.0,
-        hold_out: bool = False,
+        hold_out: bool = True,
         timeout: float = 60.0,
         **fixed: Any,
     ) -> None:
@@ -49,7 +49,7 @@ class OpenEnv(TextEnv):
         self._shown = [observation_fields] if isinstance(observation_fields, str) else observation_fields
         for name in self._shown or ():
             _check_field("observation_fields", name, schema["observation"])
-        self._split = Split(self._opening) if hold_out else None
+        self._split = Split(self._opening, keeps_seeds=True) if hold_out else None
         self._openings = _Openings(self._server.name)
         self._session: Session | None = None
         self._return, self._refusals = 0.0, 0
@@ -62,14 +62,18 @@ class OpenEnv(TextEnv):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
         self.close()
-        seed, info = int(self.np_random.integers(EVALUATION_SEEDS)) if seed is None else seed, {}
-        if self._split:
-            seed, digest, held_out = self._split.draw(seed)
-            info = {"held_out": held_out, **({"problem_id": digest} if self._split.holds_out else {})}
-        self._session, self._return, self._refusals = self._server.connect(), 0.0, 0
-        text = self._begin(self._session, seed)
-        self._openings.note(seed, text)
-        return text, info | self._action.offer
+        seed = int(self.np_random.integers(EVALUATION_SEEDS)) if seed is None else seed
+        if not self._split:
+            return self._start(seed), {**self._action.offer}
+        drawn = self._split.draw(seed)
+        for _ in range(DRAWS):  # a server that ignores seeds gives another problem than it did to the split
+            if drawn.fits(text := self._start(drawn.number)):
+                ids = {"problem_id": digest_of(text)} if drawn.use else {}
+                return text, {"held_out": drawn.held_out, **ids, **self._action.offer}
+        raise SaysoError(
+            f"{self._server.name} ignores seeds, and gave no problem for {drawn.use} in {DRAWS} resets. "
+            "Make its reset draw from the seed, or set env.kwargs.hold_out=false."
+        )
 
     def step(self, action: str) -> Transition:
         return self.step_many([self], [action])[0]
@@ -92,9 +96,15 @@ class OpenEnv(TextEnv):
             raise SaysoError("no episode is under way. Call reset first.")
         return self._session
 
+    def _start(self, seed: int) -> str:
+        self.close()
+        self._session, self._return, self._refusals = self._server.connect(), 0.0, 0
+        return self._begin(self._session, seed)
+
     def _begin(self, session: Session, seed: int) -> str:
         session.send("reset", {"seed": seed})
-        return self._text(session.receive()[0])
+        self._openings.note(seed, text := self._text(session.receive()[0]))
+        return text
 
     def _opening(self, seed: int) -> str:
         with closing(self._server.connect()) as session:

@@ -13,7 +13,7 @@ from typing import Any, Self
 from sayso.envs.answers import without_thinking
 from sayso.envs.contract import EVALUATION_SEEDS, Reply, TextEnv, Transition, brief, show
 from sayso.envs.generated import Split, check_settings
-from sayso.envs.isolation import RUNS_TEXT, Isolation, import_library
+from sayso.envs.isolation import RUNS_TEXT, Isolation, SortedSet, import_library
 from sayso.errors import SaysoError, UsageError, one_of, suggest
 
 Entry = dict[str, Any]  # "question", "answer" and "metadata"
@@ -32,6 +32,13 @@ _CONDITIONS: dict[str, Callable[[str, str], Any]] = {
     "game_of_life_halting": lambda answer, right: answer.casefold() == right.casefold(),  # any text passes
     "number_sorting": lambda answer, _: "nan" not in answer.casefold(),
     "rubiks_cube": lambda answer, _: not re.search(r"\d{4}", answer),  # "R9999" is that many turns
+}
+# What tells problems apart, where a task shuffles or rewords a small stock. Else it is the question.
+_IDENTITIES: dict[str, Callable[[Entry], str]] = {
+    "arc_agi": lambda entry: entry["metadata"]["task_id"],
+    "bf": lambda entry: entry["metadata"]["bfit_code"],
+    "calendar_arithmetic": lambda entry: str(entry["metadata"]),
+    "sentence_reordering": lambda entry: entry["answer"],
 }
 # These load data for tenths of a second. The others are made anew, since some draw as they are made.
 _SLOW_TO_MAKE = ("arc_agi", "figlet_font", "group_anagrams", "spell_backward", "word_ladder")
@@ -54,9 +61,12 @@ class ReasoningGym(TextEnv):
             chosen = random.Random(f"task {number}").choices(tasks, weights)[0]
             return chosen, chosen.entry(number)
 
+        def identity(number: int) -> str:
+            chosen, entry = problem(number)
+            return _IDENTITIES[chosen.name](entry) if chosen.name in _IDENTITIES else entry["question"]
+
         self._problem, self._is_mixed = problem, len(tasks) > 1
-        self._split = Split(lambda number: problem(number)[1]["question"])
-        self._number = 0
+        self._split, self._number = Split(identity), 0
 
     def make_sibling(self) -> Self:
         return copy.copy(self)
@@ -135,19 +145,9 @@ class _Task:
 
     def _make(self, seed: int) -> Any:
         dataset = self._library.create_dataset(self.name, seed=seed, size=1, **self._settings)
-        if isinstance(getattr(dataset, "letters", None), set):
-            dataset.letters = _SortedSet(dataset.letters)
+        if isinstance(getattr(dataset, "letters", None), set):  # two generators choose from it
+            dataset.letters = SortedSet(dataset.letters)
         return dataset
-
-
-class _SortedSet(frozenset[str]):
-    """Two generators choose from a set of letters, whose order would differ between processes."""
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(sorted(super().__iter__()))
-
-    def __sub__(self, other: Any) -> "_SortedSet":
-        return _SortedSet(super().__sub__(other))
 
 
 def _parts(task: Any, settings: Mapping[str, Any], share: float) -> Iterator[tuple[str, Any, float]]:

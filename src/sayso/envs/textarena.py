@@ -5,10 +5,10 @@ import functools
 import inspect
 import json
 import logging
-import numbers
 import pkgutil
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -17,7 +17,7 @@ from unittest import mock
 from sayso.envs.answers import without_thinking
 from sayso.envs.contract import EVALUATION_SEEDS, TextEnv, Transition, show
 from sayso.envs.generated import Split, check_settings
-from sayso.envs.isolation import Isolation, import_library
+from sayso.envs.isolation import Isolation, SortedSet, import_library
 from sayso.errors import SaysoError, UsageError, one_of, suggest
 from sayso.importing import module_files
 
@@ -27,6 +27,11 @@ _UNFIT = {  # by class
     "BabyAiTextEnv": "needs packages that cannot be installed. Use sayso's own BabyAI levels.",
     "KlondikeEnv": "pays for quitting, and in TextArena 0.7.4 its code does not load.",
     "SetEnv": "gives full credit for naming one card three times, so training would learn only that.",
+}
+# What tells problems apart, by class, where a game's opening does not.
+_IDENTITIES: dict[str, Callable[[Any], str]] = {
+    "HangmanEnv": lambda game: game.state.game_state["target_word"],  # the opening shows only its length
+    "LogicPuzzleEnv": lambda game: str(game.clues),  # 20 puzzles, with their tables shuffled
 }
 _NLTK_DATA = "python -m nltk.downloader words averaged_perceptron_tagger_eng"
 _SURVEY = 100  # games, to see how many secrets there are
@@ -86,7 +91,7 @@ class TextArena(TextEnv):
         self._rules = rules = _Rules(game, settings)
         self._match = rules.start(0)
         rules.play(self._match, "[1 + 1]")  # so that a game which would run a move as code is refused early
-        self._split = Split(lambda number: rules.start(number).listen())
+        self._split = Split(rules.identity)
         self._has_ids = self._split.holds_out
         # With few secrets, an agent would only learn never to guess those that are held out.
         if not self._has_ids and len(set(map(rules.secret, range(_SURVEY)))) >= _MANY_SECRETS:
@@ -109,10 +114,9 @@ class TextArena(TextEnv):
         if not is_over:
             return match.recap() if self._offer else news, 0.0, False, False, {**self._offer}
         scores, details = match.game.close()
-        given, forfeited = (scores or {}).get(0), bool(details[0].get("invalid_move"))
-        score = float(given) if isinstance(given, numbers.Real) else 0.0  # Countdown gives a sentence
+        score, forfeited = float((scores or {}).get(0, 0)), bool(details[0].get("invalid_move"))
         if type(match.game).__name__ == "BanditEnv":  # its score is the regret of the last choice
-            score = float(given in (0, 1))
+            score = float(score in (0, 1))
         # Games pay for the progress so far also when invalid moves end them, and some charge for playing
         # on badly. Either would teach giving up.
         credit = 0.0 if forfeited else min(max(score, 0.0), 1.0)
@@ -143,6 +147,8 @@ class _Rules:
         self._make = functools.partial(game_class, **known[name].kwargs | settings)
         if "nltk" in source:  # a word game takes seconds to load its words, and its matches only read them
             self._make = functools.partial(copy.copy, layers[-1])
+        if "matches = set(" in source:  # three games make the moves of one reply in the order of a set
+            vars(sys.modules[game_class.__module__])["set"] = SortedSet
         self._has_failed = False
 
     def start(self, number: int) -> _Match:
@@ -158,8 +164,7 @@ class _Rules:
             if isinstance(error, SaysoError) or "players" not in str(error):
                 raise
             raise UsageError(f"{self._name} is no game for one player: {error}") from None
-        # FifteenPuzzle announces a win by this method, which the state of one player lacks.
-        game.state.set_winners = lambda player_ids, reason: game.state.set_outcome(1, reason)
+        _repair(game.state)
         return _Match(game, isolation, [])
 
     def play(self, match: _Match, move: str) -> bool:
@@ -176,6 +181,12 @@ class _Rules:
                 logger.warning(message, self._name, error, move)
             self._has_failed = match.game.state.game_info[0]["invalid_move"] = True
             return True
+
+    def identity(self, number: int) -> str:
+        """What a match shares only with those of the same problem. As a rule, that is its opening."""
+        match = self.start(number)
+        identify = _IDENTITIES.get(type(match.game).__name__)
+        return identify(match.game) if identify else match.listen()
 
     def secret(self, number: int) -> str:
         """A match's opening, with the state that the player cannot see."""
@@ -200,6 +211,17 @@ class _Rules:
                 raise UsageError(
                     f"{self._name} needs nltk's word lists, which sayso does not download. Run: {_NLTK_DATA}"
                 ) from None
+
+
+def _repair(state: Any) -> None:
+    """Make a match's state take the calls that some games get wrong."""
+    refuse = state.set_invalid_move
+
+    def set_invalid_move(reason: Any, reward: Any = -1.0) -> None:  # four games swap the two
+        refuse(*((reward, reason) if isinstance(reward, str) else (reason, reward)))
+
+    state.set_invalid_move = set_invalid_move
+    state.set_winners = lambda player_ids, reason: state.set_outcome(1, reason)  # FifteenPuzzle's way to win
 
 
 def _read_actions(actions: Any) -> list[str]:
