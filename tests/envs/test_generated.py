@@ -117,6 +117,7 @@ def test_a_shuffled_or_reworded_problem_of_training_is_not_held_out(id, settings
         (GYM, {"task": "chain_sum", "seed": 3}, "does not take"),
         (GYM, {"task": "chain_sum", "max_terms": 1}, "max_terms must be"),
         (GYM, {"task": "composite", "datasets": ["gcd"]}, "a list such as"),
+        (GYM, {"task": "composite", "datasets": [{"name": "codeio"}]}, "write files"),
         (ARENA, {}, "needs game"),
         (ARENA, {"game": "GuessNumber-v0"}, "Did you mean 'GuessTheNumber-v0'"),
         (ARENA, {"game": "GuessTheNumber-v0", "max_numbr": 3}, "Did you mean 'max_number'"),

@@ -104,7 +104,8 @@ class _Task:
         self.name = name
         self._library = import_library("reasoning_gym", "reasoning-gym")
         if name not in (known := self._library.factory.DATASETS):
-            hint = suggest(name, known) or f" Its tasks: {', '.join(sorted(known.keys() - {*EVALUATING}))}."
+            usable = known.keys() - {*EVALUATING, "codeio"}
+            hint = suggest(name, known) or f" Its tasks: {', '.join(sorted(usable))}."
             raise UsageError(f"reasoning-gym has no task {name!r}.{hint}")
         defaults: dict[str, Any] = {each.name: each.default for each in dataclasses.fields(known[name][1])}
         check_settings(name, settings, [key for key in defaults if key not in ("seed", "size")])
@@ -156,6 +157,11 @@ def _parts(task: Any, settings: Mapping[str, Any], share: float) -> Iterator[tup
         raise UsageError("env.kwargs needs task, the name of a reasoning-gym task such as chain_sum.")
     if task in EVALUATING:
         raise UsageError(f"the scorer of {task} {RUNS_TEXT}")
+    if task == "codeio":
+        raise UsageError(
+            "codeio makes its problems by running programs, some of which write files, read the clock "
+            "or exit, so sayso refuses it."
+        )
     if task != "composite":
         yield task, settings, share
         return
