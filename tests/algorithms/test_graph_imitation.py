@@ -126,11 +126,12 @@ def level(path, name, won=True):
     return Level([walk(path, f"take {name}", won)], [])
 
 
-def test_an_ambiguous_win_makes_no_rule_until_another_agrees():
+def test_an_ambiguous_win_makes_guesses_until_another_decides():
+    holding, far = Rule("grab", (("holding ", ""),)), Rule("grab", (("", " far"),))
     first = level("cup here -grab- holding cup, cup far", "cup")
-    assert learn_rules([first]) == []
-    second = level("pen here -grab- holding pen, pen near", "pen")
-    assert learn_rules([first, second]) == [Rule("grab", (("holding ", ""),))]
+    assert learn_rules([first]) == [holding, far]
+    assert learn_rules([first, level("pen here -grab- holding pen, pen near", "pen")]) == [holding]
+    assert learn_rules([level("cup here -grab- cup 1, cup 2, cup 3, cup 4, cup 5", "cup")]) == []
 
 
 def test_a_clause_that_few_wins_end_with_is_taken_for_chance():
@@ -399,3 +400,10 @@ def test_what_it_cannot_learn_from_is_refused(setting, message, tmp_path, gpt2_f
     monkeypatch.setattr("sayso.commands.train.on_workers", lambda *_: pytest.fail("the model would load"))
     with pytest.raises(sayso.UsageError, match=message):
         sayso.train("mixed", setting, {"model.name": gpt2_folder}, output=tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_the_learning_curve_is_not_taken_from_steered_episodes(tmp_path, gpt2_folder):
+    one_step = {"model.name": gpt2_folder, "env.max_steps": 1, "eval": {"curve": True, "episodes": 5}}
+    (line,) = runs.metrics(sayso.train("mixed", SHELF, one_step, updates=1, output=tmp_path))
+    assert (line["episodes"], line["policy_episodes"]) == (64, 5)

@@ -7,7 +7,7 @@ import pytest
 
 from sayso import UsageError
 from sayso.commands.train import training_config
-from sayso.config.loading import RECIPES, to_yaml
+from sayso.config.loading import RECIPES, apply, to_yaml
 from sayso.config.objects import record, revived
 from sayso.config.schema import known_keys
 
@@ -169,3 +169,8 @@ def test_a_recorded_function_comes_back_as_itself():
 
 def test_a_tuple_serves_for_the_betas():
     assert training_config("quickstart", [{"optimizer.betas": (0.5, 0.6)}]).optimizer.betas == [0.5, 0.6]
+
+
+def test_a_dotted_key_may_stand_inside_a_section_and_kwargs_keep_their_dots():
+    config = apply({}, [{"algorithm": {"replay.draws": 8}, "env": {"kwargs": {"a.b": 1}}}])
+    assert (config.algorithm.replay.draws, config.env.kwargs) == (8, {"a.b": 1})

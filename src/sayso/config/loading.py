@@ -231,12 +231,7 @@ def _with_absolute_paths(config: Config, keys: Sequence[str]) -> Config:
 
 def _parse(override: Override) -> Tree:
     if not isinstance(override, str):
-        tree: Tree = {}
-        for key, value in override.items():
-            for part in reversed(str(key).split(".")):
-                value = {part: value}
-            tree = _merge(tree, value)
-        return tree
+        return _nested(override)
     if "=" not in override:
         raise UsageError(f"{override!r} is not a setting. Write it as key=value.")
     key, _, text = override.partition("=")
@@ -248,6 +243,19 @@ def _parse(override: Override) -> Tree:
         raise UsageError(
             f"cannot read the value of {key}. Put text with : {{ or [ in quotes: {key}='\"text\"'"
         ) from None
+
+
+def _nested(settings: Mapping[str, Any], section: str = "") -> Tree:
+    """Split dotted keys, in every section. Those of a value, such as `env.kwargs`, are the user's own."""
+    tree: Tree = {}
+    for key, value in settings.items():
+        inner = f"{section}{key}."
+        if isinstance(value, Mapping) and any(known.startswith(inner) for known in known_keys()):
+            value = _nested(value, inner)
+        for part in reversed(str(key).split(".")):
+            value = {part: value}
+        tree = _merge(tree, value)
+    return tree
 
 
 def _merge(base: Tree, changes: Mapping[str, Any]) -> Tree:

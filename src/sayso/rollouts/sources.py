@@ -20,6 +20,7 @@ class Source(ABC):
 
     needs_whole_group = True  # whether `env.count` must be at least `algorithm.group_size`
     on_policy = True  # False if its episodes are not those that the policy has just played
+    steers = False  # True if it picks levels or goals, so that its episodes do not measure the policy
     has_choices = True  # False where it is known to hold written actions alone
 
     def __init__(self, runner: RolloutRunner, config: Config) -> None:

@@ -91,13 +91,16 @@ class LearningCurve:
         self.outlasted = False  # whether any episode has outlasted an update
         self.due = 0  # the training steps at which to play again
 
-    def measure(self, batch: Batch, steps: int, expert_plays: bool) -> Metrics:
-        """The figures for the weights that played `batch`. `steps` counts training's, with the batch's."""
+    def measure(self, batch: Batch, steps: int, steered: bool) -> Metrics:
+        """The figures for the weights that played `batch`. `steps` counts training's, with the batch's.
+
+        A batch is `steered` if an expert played it, or if its source chose the levels or the goals.
+        """
         if not batch.played:
             return {}
         is_whole = sum(len(episode.steps) for episode in batch.ended) == batch.steps
-        self.outlasted |= not expert_plays and (not is_whole or any(e.stop == "open" for e in batch.played))
-        if not (self.outlasted or expert_plays):
+        self.outlasted |= not steered and (not is_whole or any(e.stop == "open" for e in batch.played))
+        if not (self.outlasted or steered):
             return _curve_point(batch.ended) if batch.ended else {}
         if not self.config.eval.curve or steps < self.due:
             return {}

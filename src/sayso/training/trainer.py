@@ -131,9 +131,10 @@ class Trainer:
         source, self.playing = self._stage(update).source, update
         with self._timed("time_rollout"), self.actor.frozen():
             batch = source.collect(update)
-        steps, expert_plays = steps_before + batch.steps, source.runner.expert and not self.actor.is_expert
+        steps = steps_before + batch.steps
+        steered = source.steers or (source.runner.expert and not self.actor.is_expert)
         with self._timed("time_eval"):
-            return Played(batch, steps, self.curve.measure(batch, steps, expert_plays))
+            return Played(batch, steps, self.curve.measure(batch, steps, steered))
 
     def _learn(self, batch: Batch) -> Metrics:
         learner = self._stage(self.update).learner

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from sayso.algorithms.graph_imitation.forms import Forms
 from sayso.algorithms.graph_imitation.graph import level_of
-from sayso.algorithms.graph_imitation.hindsight import clauses_of, mentions, words_of
+from sayso.algorithms.graph_imitation.hindsight import Names, clauses_of, mentions, words_of
 from sayso.envs.contract import View
 from sayso.policies.base import candidates_of
 from sayso.policies.renderer import first_view
@@ -111,9 +111,7 @@ class ExploringRunner(RolloutRunner):
         shown = " ".join(clause for view in views for clause in clauses_of(view.observation, self.forms.omit))
         plans, weights = [], []
         for other, place in practised:
-            options = [
-                [name for name in names if name not in own and mentions(shown, name)] for names in other.names
-            ]
+            options = [[name for name in names if mentions(shown, name)] for names in other.names]
             options[place] = list(own)
             plans.append((other, options))
             weights.append(math.prod(map(len, options)))  # so that every possible goal is as likely
@@ -121,10 +119,11 @@ class ExploringRunner(RolloutRunner):
             return None
         ((other, options),) = generator.choices(plans, weights)
         wanted = set(words_of(" ".join(own)))
-        names = tuple(
-            generator.choices(each, [SHARED_WORD ** len(wanted & {*words_of(name)}) for name in each])[0]
-            for each in options
-        )
+        names: Names = ()
+        for each in options:
+            unused = [name for name in each if name not in names] or each
+            odds = [SHARED_WORD ** len(wanted & {*words_of(name)}) for name in unused]
+            names += tuple(generator.choices(unused, odds))
         ends = [rule.clauses_with(names) for rule in other.rules]
         return Pursuit(other.levels[-1].goal_with(names), len(episode.steps), ends)
 

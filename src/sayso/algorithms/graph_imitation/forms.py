@@ -1,5 +1,6 @@
 """The remembered levels, sorted by the form of their goals, with what each form can be learned from."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,8 @@ from sayso.algorithms.graph_imitation.hindsight import (
 RECENT_LEVELS = 400  # that hindsight searches, and that say which forms are lost
 MOST_SEARCHES = 20 * RECENT_LEVELS  # of a level for a form's goals. More forms search fewer levels each.
 RECENT_WINS = 100  # of each form. Older ones are clumsier.
-FEW_LEVELS = 8  # a smaller pool gets a smaller share of the draws, or it would be learned by heart
+FULL_POOL = 400  # achievements. Fewer get a smaller share of the draws, or they would be learned by heart.
+FEW_LEVELS = 8  # of a form, that are played before any is explored
 ENOUGH_LEVELS = 32  # in which a form's goals were achieved, to stop exploring for it
 WON_WEIGHT = 0.1  # of a form for each level that its first episode won, where a lost one gives 1
 
@@ -151,13 +153,12 @@ class Forms:
         """What there is to learn from, with weights. A form weighs more the more often it is lost."""
         for form in self.by_text.values():
             need = sum(WON_WEIGHT if won else 1.0 for won in form.first_tries)
-            own = [pool for pool in (form.wins, form.relabelled) if pool]
-            shares = [(pool, need / len(own)) for pool in own]
+            shares = [(form.wins, need), (form.relabelled, need)]
             if explores and form.unknown:  # exploring needs the goals that it will imagine
                 shares.append(([each for _, each in self.practice(form)], need * form.unknown / 2))
             for pool, share in shares:
                 if pool:
-                    yield pool, share * min(len(pool) / FEW_LEVELS, 1)
+                    yield pool, share * math.sqrt(min(len(pool) / FULL_POOL, 1))
 
 
 def _by_form(levels: Iterable[Level]) -> dict[Parts, list[Level]]:

@@ -24,6 +24,7 @@ Parts = tuple[str, ...]  # the text before, between and after the names
 MOST_READINGS = 64  # a step that can be read in more ways says too little about any of them
 MOST_RULES = 64  # of one form. A score or a time beside a name would give each win a rule of its own.
 LEAST_SHARE = 0.25  # of the votes of a name's best clause. A clause with fewer was there by chance.
+FAIR_GUESS = 0.25  # the fewest votes that will do for a form's best rule
 MOST_MISSES = 0.1  # levels in which a rule held without a win, for each win that it explains
 
 # Python's \w lacks the vowel signs of Hindi and other scripts, and would split their words.
@@ -123,7 +124,7 @@ def learn_rules(levels: Sequence[Level]) -> list[Rule]:
 
 
 def _without_chance(votes: dict[Rule, float], places: int) -> dict[Rule, float]:
-    """The rules that have a whole vote, and no clause that is rare beside the others for its name."""
+    """The rules with a whole vote, or else the best ones, if no clause is rare beside its name's others."""
     by_name: list[dict[tuple[str, str], float]] = [defaultdict(float) for _ in range(places)]
     for rule, count in votes.items():
         for clauses, clause in zip(by_name, rule.clauses, strict=True):
@@ -133,7 +134,9 @@ def _without_chance(votes: dict[Rule, float], places: int) -> dict[Rule, float]:
     def is_usual(rule: Rule) -> bool:
         return all(by_name[place][clause] >= least[place] for place, clause in enumerate(rule.clauses))
 
-    return {rule: count for rule, count in votes.items() if round(count, 6) >= 1 and is_usual(rule)}
+    # Without any rule a second win may never come, so a fair guess is worth its wrong lessons.
+    enough = min(max([FAIR_GUESS, *votes.values()]), 1)
+    return {rule: count for rule, count in votes.items() if count > enough - 1e-6 and is_usual(rule)}
 
 
 def readings(options: Sequence[Sequence[T]]) -> list[tuple[T, ...]]:

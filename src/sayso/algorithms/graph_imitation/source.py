@@ -26,6 +26,7 @@ class ShortestPaths(Segments):
     """Plays segments, and draws each update's steps from the shortest paths in its levels' graphs."""
 
     on_policy = False
+    steers = True
 
     def __init__(
         self, runner: RolloutRunner, config: Config, hindsight: bool, explore: bool, retries: int

@@ -191,7 +191,7 @@ function choice({ candidates, probabilities, action }) {
   });
   const title = probabilities?.length
     ? "Candidates, with the chosen one marked"
-    : "Candidates: a demonstration";
+    : "Candidates: the model did not make this choice";
   return [html("h4", {}, title), html("div", { class: "candidates" }, rows)];
 }
 
