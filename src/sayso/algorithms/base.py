@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sayso.config.schema import AlgorithmConfig, Config
+from sayso.envs.contract import View
 from sayso.errors import one_of
 from sayso.functional import clipped_policy_loss
 from sayso.model import Loss
@@ -70,6 +71,7 @@ class Algorithm:
         average: whether every "move" weighs the same in the loss, or every "step" however long it is.
             A `Loss` is already summed, so there it applies only to the entropy bonus and the KL penalty.
         check: refuses settings before the model loads.
+        check_view: refuses an environment by its first view, before the model loads.
         policy: replaces `LanguagePolicy`, to add heads or to guide sampling as ILQL does.
         learner: replaces `PolicyLearner`, for an update that is no policy gradient.
         score: for an algorithm that learns from pairs, the reward that the policy gives each episode.
@@ -87,6 +89,7 @@ class Algorithm:
     policy: "type[Policy] | None" = None
     learner: Callable[..., Any] | None = None
     score: "Callable[[Policy, Sequence[Episode]], list[float]] | None" = None
+    check_view: Callable[[View], None] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.source):

@@ -7,7 +7,7 @@ from sayso.config.schema import LANGUAGE_KINDS, Config, template_of
 from sayso.envs.batch import EnvBatch
 from sayso.envs.contract import Problem, View
 from sayso.envs.prompts import get_prompt
-from sayso.errors import UsageError
+from sayso.errors import UsageError, blame
 from sayso.report.trackers import check_trackers
 from sayso.runs.folder import RunFolder, starting_run
 from sayso.runs.identity import Digests, environment_digests
@@ -47,7 +47,10 @@ def check_training(config: Config) -> Digests:
                 f"{config.env.id} has no expert: give it a method expert_action(). "
                 "Or give demonstrations in a file, as data.path."
             )
-        _check_playing(config, envs, expert=needs_expert)
+        view = _check_playing(config, envs, expert=needs_expert)
+        if algorithm.check_view is not None and find_policy(config.policy.kind).learns:
+            with blame(f"algorithm.name={config.algorithm.name}"):
+                algorithm.check_view(view)
         return environment_digests(envs)
 
 

@@ -1,6 +1,7 @@
 """Every setting of a run. docs/configuration.md explains each key."""
 
 import os
+from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -220,15 +221,16 @@ class Config(Section):
     log: LogConfig = LogConfig()
 
 
-def known_keys() -> list[str]:
+@cache
+def known_keys() -> tuple[str, ...]:
     """Every setting, by its dotted key."""
     keys = [key for key, _ in flatten(Config().model_dump())]
-    return [
+    return (
         *keys,
         "accept_changes",
         "rollout.server",
         *(f"model.lora.{name}" for name in LoraConfig.model_fields),
-    ]
+    )
 
 
 def template_of(config: Config) -> str:

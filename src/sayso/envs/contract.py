@@ -148,6 +148,11 @@ class TextEnv(gym.Env[Any, str]):
     observation_space = AnyText()
     action_space = AnyText()
 
+    def _seed_episode(self, seed: int | None) -> int:
+        """Seed `np_random` for a reset, and give the seed, or else draw one of training's."""
+        super().reset(seed=seed)
+        return int(self.np_random.integers(EVALUATION_SEEDS)) if seed is None else seed
+
 
 def problem_key(prompt: TextOrMessages) -> str:
     """What two prompts share when they differ only in spaces, letter case or being messages."""

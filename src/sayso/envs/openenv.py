@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from typing import Any, Self
 
 from sayso.envs.answers import without_thinking
-from sayso.envs.contract import EVALUATION_SEEDS, TextEnv, Transition, read_number
+from sayso.envs.contract import TextEnv, Transition, read_number
 from sayso.envs.generated import DRAWS, Split, check_settings, digest_of
 from sayso.envs.openenv_client import Json, Refused, Server, Session
 from sayso.errors import SaysoError, UsageError, one_of, suggest
@@ -60,9 +60,8 @@ class OpenEnv(TextEnv):
         return sibling
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        super().reset(seed=seed)
         self.close()
-        seed = int(self.np_random.integers(EVALUATION_SEEDS)) if seed is None else seed
+        seed = self._seed_episode(seed)
         if not self._split:
             return self._start(seed), {**self._action.offer}
         drawn = self._split.draw(seed)

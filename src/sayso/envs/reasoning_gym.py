@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import Any, Self
 
 from sayso.envs.answers import without_thinking
-from sayso.envs.contract import EVALUATION_SEEDS, Reply, TextEnv, Transition, brief, show
+from sayso.envs.contract import Reply, TextEnv, Transition, brief, show
 from sayso.envs.generated import Split, check_settings
 from sayso.envs.isolation import RUNS_TEXT, Isolation, SortedSet, import_library
 from sayso.errors import SaysoError, UsageError, one_of, suggest
@@ -72,8 +72,7 @@ class ReasoningGym(TextEnv):
         return copy.copy(self)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        super().reset(seed=seed)
-        drawn = self._split.draw(int(self.np_random.integers(EVALUATION_SEEDS)) if seed is None else seed)
+        drawn = self._split.draw(self._seed_episode(seed))
         self._number = drawn.number
         task, entry = self._problem(drawn.number)
         info = {"problem_id": drawn.digest, "held_out": drawn.held_out}

@@ -112,9 +112,7 @@ class Prompts(TextEnv):
         return copy.copy(self)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        super().reset(seed=seed)
-        if seed is None:
-            seed = int(self.np_random.integers(EVALUATION_SEEDS))
+        seed = self._seed_episode(seed)
         held_out = (
             [] if seed < EVALUATION_SEEDS else self._test if seed < VALIDATION_SEEDS else self._validation
         )

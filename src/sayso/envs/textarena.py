@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 from unittest import mock
 
 from sayso.envs.answers import without_thinking
-from sayso.envs.contract import EVALUATION_SEEDS, TextEnv, Transition, show
+from sayso.envs.contract import TextEnv, Transition, show
 from sayso.envs.generated import Split, check_settings
 from sayso.envs.isolation import Isolation, SortedSet, import_library
 from sayso.errors import SaysoError, UsageError, one_of, suggest
@@ -101,8 +101,7 @@ class TextArena(TextEnv):
         return copy.copy(self)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        super().reset(seed=seed)
-        drawn = self._split.draw(int(self.np_random.integers(EVALUATION_SEEDS)) if seed is None else seed)
+        drawn = self._split.draw(self._seed_episode(seed))
         self._match = self._rules.start(drawn.number)
         ids = {"problem_id": drawn.digest} if self._has_ids else {}
         return self._match.listen(), {"held_out": drawn.held_out, **ids, **self._offer}

@@ -51,8 +51,7 @@ class TextWorld(TextEnv):
         self._steps = 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        super().reset(seed=seed)
-        number = self._game_number(int(self.np_random.integers(EVALUATION_SEEDS)) if seed is None else seed)
+        number = self._game_number(self._seed_episode(seed))
         self.close()
         infos = self._textworld.EnvInfos(**dict.fromkeys(_INFOS, True))
         self._game = self._textworld.start(str(self._game_file(number)), infos)

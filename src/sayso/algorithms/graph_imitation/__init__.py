@@ -16,16 +16,14 @@ from sayso.algorithms.base import Algorithm, no_advantages
 from sayso.algorithms.graph_imitation.graph import check_view
 from sayso.algorithms.graph_imitation.source import ShortestPaths
 from sayso.algorithms.sft import imitation_loss
-from sayso.config.objects import env_arguments
 from sayso.config.schema import LANGUAGE_KINDS, Config
-from sayso.envs.batch import EnvBatch
 from sayso.errors import UsageError
 
 
 def graph_imitation(hindsight: bool = True, explore: bool = True, retries: NonNegativeInt = 3) -> Algorithm:
     """`explore` needs `hindsight`. `retries` limits how often a won level is played again."""
     source = partial(ShortestPaths, hindsight=hindsight, explore=explore, retries=retries)
-    return Algorithm(no_advantages, imitation_loss, source=source, check=_check)
+    return Algorithm(no_advantages, imitation_loss, source=source, check=_check, check_view=check_view)
 
 
 def _check(config: Config) -> None:
@@ -37,5 +35,3 @@ def _check(config: Config) -> None:
         raise UsageError(
             "graph_imitation does not measure the KL of its play. Leave out algorithm.kl_target."
         )
-    with EnvBatch(config.env.id, env_arguments(config.env), [0], timeout=config.distributed.timeout) as envs:
-        check_view(envs.reset({0: 0})[0])

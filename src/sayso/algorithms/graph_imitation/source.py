@@ -33,10 +33,14 @@ class ShortestPaths(Segments):
     ) -> None:
         self.hindsight, self.explore, self.retries = hindsight, explore and hindsight, retries
         self.walks: deque[Walk] = deque()
-        self.forms = Forms({}, config.prompt.omit, hindsight)  # follows from the walks alone
-        self.explorer = ExploringRunner(runner, self.forms)
+        self.explorer = ExploringRunner(runner, Forms({}, config.prompt.omit, hindsight))
         self.waiting: list[list[int]] = [[] for _ in range(runner.envs.count)]  # seeds to play again
         super().__init__(self.explorer if self.explore else runner, config)
+
+    @property
+    def forms(self) -> Forms:
+        """What follows from the walks alone."""
+        return self.explorer.forms
 
     def collect(self, update: int) -> Batch:
         batch = super().collect(update)
@@ -91,7 +95,7 @@ class ShortestPaths(Segments):
             name: before[name] if name in before and before[name].walks == own else Level(own, omit)
             for name, own in by_level.items()
         }
-        self.forms = self.explorer.forms = Forms(levels, omit, self.hindsight)
+        self.explorer.forms = Forms(levels, omit, self.hindsight)
 
     def _deserves_retry(self, walk: Walk) -> bool:
         """Another episode may find a shorter path, where a new level would probably give no win at all."""
