@@ -78,6 +78,14 @@ def test_gigpo_compares_steps_from_one_observation_within_one_group():
     assert found == [pytest.approx(row, abs=1e-4) for row in ([2**0.5, 0], [-(2**0.5), 0, 0], [0])]
 
 
+def test_gigpo_knows_a_state_by_its_id():
+    def leaving(reward, text):
+        return episode(Step(View(text, info={"state_id": 7}), Decision("go", choice=0), reward))
+
+    found = gigpo_advantages([leaving(1, "at noon"), leaving(0, "at night")], AlgorithmConfig(step_weight=2))
+    assert found == [pytest.approx([sign * 3 * 0.5**0.5], abs=1e-3) for sign in (1, -1)]
+
+
 def test_minibatches_hold_every_step_once_and_keep_a_path_whole():
     def growing(root, group):
         later = [chosen(0, context=(root, turn), continues=True) for turn in range(2)]

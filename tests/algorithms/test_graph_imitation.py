@@ -13,6 +13,7 @@ from minigrid.utils.baby_ai_bot import BabyAIBot
 
 import sayso
 from sayso.algorithms.graph_imitation import graph_imitation
+from sayso.algorithms.graph_imitation.exploration import Pursuit, _with_goal
 from sayso.algorithms.graph_imitation.forms import MOST_SEARCHES, Forms
 from sayso.algorithms.graph_imitation.graph import Graph, Node, Walk
 from sayso.algorithms.graph_imitation.hindsight import MOST_RULES, Level, Rule, learn_rules, parse_goal
@@ -25,7 +26,7 @@ from sayso.policies.baselines import RandomPolicy
 from sayso.policies.renderer import first_view
 from sayso.rollouts.environments import Environments
 from sayso.rollouts.runner import RolloutRunner
-from sayso.types import Decision, Episode, Step
+from sayso.types import Decision, Episode, History, Step
 
 OMIT = training_config("mixed", []).prompt.omit
 THINGS = ["cup", "pen", "hat", "map", "jar", "rug", "key"]
@@ -82,6 +83,16 @@ def test_a_lost_episode_shortens_the_path_of_a_won_one():
     merged = Graph([won, walk("a -jump- d -back- e -x- lost"), walk("a -fly- d")])
     assert advice(merged) == {("a", "jump", 1), ("a", "fly", 1), ("b", "x", 2), ("c", "x", 1), ("d", "x", 0)}
     assert advice(Graph([walk("a -x- b")])) == set()
+
+
+def test_the_views_of_one_state_share_their_best_action():
+    states = {"hall": 0, "dropped": 1, "taken": 0, "yard": 2, "end": 3}
+    won = walk("hall -drop- dropped -take- taken -east- yard -dig- end", won=True)
+    assert ("hall", "drop", 3) in advice(Graph([won]))
+    named = replace(won, nodes=tuple(node._replace(state_id=states[node.observation]) for node in won.nodes))
+    best = {("hall", "east", 1), ("taken", "east", 1), ("dropped", "take", 2), ("yard", "dig", 0)}
+    assert advice(Graph([named])) == best
+    assert advice(Graph([Walk.from_json(json.loads(json.dumps(vars(named))))])) == best
 
 
 def episode(rewards, stop, success=None, seed=0, **info):
@@ -326,6 +337,13 @@ def test_imagined_goals_find_a_win_that_the_policy_never_would():
     knocks = {step.view.observation for step in lessons if step.decision.action == "knock"}
     assert [text.split(", there")[0] for text in knocks] == ["near door, holding key"]
     assert {step.view.info["system_prompt"] for step in lessons} == {"Be quick."}
+
+
+def test_an_imagined_goal_keeps_each_views_state():
+    first = View("a", ("on",), "real", {"state_id": 1, "system_prompt": "Be quick."})
+    history = History([Step(first, Decision("on"), 0.0)], View("b", ("on",), "real", {"state_id": 2}))
+    imagined = _with_goal(history, Pursuit("imagined"))
+    assert (imagined.steps[0].view.state, imagined.view.state) == (1, 2)
 
 
 def test_a_new_goal_ends_the_imagined_ones():

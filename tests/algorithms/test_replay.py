@@ -1,5 +1,6 @@
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -58,6 +59,10 @@ def chain(**settings):
 def test_loops_that_earn_nothing_are_cut(seen, rewarded, kept):
     steps = [Step(View(view), Decision(str(at)), float(at in rewarded)) for at, view in enumerate(seen)]
     assert [int(step.decision.action) for step in without_loops(steps)] == kept
+    named = [
+        replace(step, view=View(f"at {at}", info={"state_id": seen[at]})) for at, step in enumerate(steps)
+    ]
+    assert [int(step.decision.action) for step in without_loops(named)] == kept
 
 
 def test_a_choice_that_changes_and_earns_nothing_is_wasted():

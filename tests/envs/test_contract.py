@@ -34,6 +34,7 @@ def one_step(action=REPLY, **results):
         (("a", {"actions": ["left", 2]}), "not 2 (int)"),
         (("a", {"actions": ["left", ""]}), "strings with some text"),
         (("a", {"goal": 3}), 'info["goal"] must be a string'),
+        (("a", {"state_id": (1, 2)}), 'info["state_id"] must be a string or an integer'),
     ],
 )
 def test_a_bad_reset_is_named(result, message):

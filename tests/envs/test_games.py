@@ -80,6 +80,19 @@ class TestTextWorld:
         assert (len(views), outcome.truncated, outcome.reward) == (3, True, 0)
         assert views[1].observation == views[0].observation
 
+    def test_an_answer_is_no_part_of_the_state(self, kwargs):
+        commands = iter(["inventory", "examine", "drop", "look"])
+
+        def choose(view):
+            verb = next(commands)
+            return next(action for action in view.actions if action.startswith(verb))
+
+        [(views, _)] = play(self.ID, kwargs | {"max_steps": 4}, [0], choose)
+        states = [view.state for view in views]
+        assert [states.index(state) for state in states] == [0, 0, 0, 3]
+        assert views[2].observation != views[0].observation
+        assert all(view.observation.endswith(view.state) for view in views[2:])
+
     def test_looking_can_be_left_out(self, kwargs):
         choose = random.Random(0).choice
         [(views, _)] = play(self.ID, kwargs | {"looking": False}, [0], lambda view: choose(view.actions))

@@ -245,3 +245,7 @@ def test_a_repeat_penalty_lowers_what_was_tried_in_vain(kind, gpt2_folder, tmp_p
     for reward, goal in [(0, "one"), (1, "one"), (0, "another")]:
         agent.act("a", ["go", "no"], goal, reward=reward)
         assert agent.last.penalties == ()
+    agent.reset()
+    for observation, state_id, penalty in [("a", 0, 0), ("a", 1, 0), ("b", 0, 1.5)]:
+        agent.act(observation, ["go", "no"], state_id=state_id)
+        assert sum(agent.last.penalties) == penalty

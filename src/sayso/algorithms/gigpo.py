@@ -16,10 +16,10 @@ def gigpo() -> Algorithm:
 
 
 def gigpo_advantages(episodes: Sequence[Episode], settings: AlgorithmConfig) -> list[list[float]]:
-    """GRPO's advantage, plus each step's among its group's steps from the same observation."""
+    """GRPO's advantage, plus each step's among its group's steps from the same state."""
     rewards = [torch.tensor([step.reward for step in episode.steps]) for episode in episodes]
     to_go = torch.cat([discounted_returns(earned, settings.gamma) for earned in rewards])
-    states = numbered([(each.group, step.view.observation) for each in episodes for step in each.steps])
+    states = numbered([(each.group, step.view.state) for each in episodes for step in each.steps])
     of_steps = group_normalised(to_go, states).split([len(episode.steps) for episode in episodes])
     return [
         (whole + settings.step_weight * own)

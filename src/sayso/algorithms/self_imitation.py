@@ -49,9 +49,9 @@ class Successes(Replay):
 
 
 def without_loops(steps: Sequence[Step]) -> list[Step]:
-    """Leave out each stretch that earned nothing and came back to the view that it started from."""
+    """Leave out each stretch that earned nothing and came back to the state that it started from."""
     path: list[Step] = []
-    seen: set[object] = set()  # the path's views since the last reward
+    seen: set[object] = set()  # the path's states since the last reward
     for step in steps:
         while _seen(step) in seen:
             seen.remove(_seen(path.pop()))
@@ -63,7 +63,7 @@ def without_loops(steps: Sequence[Step]) -> list[Step]:
 
 
 def wasted(steps: Sequence[Step]) -> list[Step]:
-    """The choices that earned nothing and left the view as it was, each once."""
+    """The choices that earned nothing and left the state as it was, each once."""
     found = {
         (_seen(step), step.decision.choice): step
         for step, after in pairwise(steps)
@@ -73,4 +73,4 @@ def wasted(steps: Sequence[Step]) -> list[Step]:
 
 
 def _seen(step: Step) -> object:
-    return step.view.observation, step.view.goal, step.view.actions
+    return step.view.state, step.view.goal, step.view.actions

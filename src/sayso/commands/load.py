@@ -108,16 +108,19 @@ class TrainedAgent:
         tools: Sequence[Any] | None = None,
         greedy: bool = True,
         reward: float = 0.0,
+        state_id: str | int | None = None,
     ) -> str:
         """The agent's choice among `actions`, or what it writes where there are none.
 
         `observation` is what is new since its last action, or the whole conversation again. `tools`, as
         functions or schemas, hold for the episode. By default they are those of the run's settings.
         `reward` is what its last action earned, which spares that action `policy.repeat_penalty`.
+        That penalty knows a state by its `state_id`, or else by its observation.
         """
         if tools is None:
             tools = self._steps[-1].view.tools if self._steps else self._tools
-        view: View = read_reset((observation, {"actions": actions, "goal": goal, "tools": list(tools)}))
+        info = {"actions": actions, "goal": goal, "tools": list(tools), "state_id": state_id}
+        view: View = read_reset((observation, info))
         if self._steps:
             self._steps[-1] = replace(self._steps[-1], reward=read_number(reward, "reward"))
         if self._repeats_the_episode(view):

@@ -58,6 +58,11 @@ class View:
         """The observation in the form in which it was given."""
         return self.observation if self.messages is None else self.messages
 
+    @property
+    def state(self) -> str | int:
+        """What views of one state share: `info["state_id"]`, or else the observation."""
+        return self.info.get("state_id", self.observation)
+
 
 def view_of(prompt: TextOrMessages, tools: Sequence[Schema] = (), **fields: Any) -> View:
     """The view of a text or of messages."""
@@ -268,6 +273,10 @@ def _read_view(observation: Any, info: Any, before: View | None, live: bool) -> 
         for key, value in info.items()
         if key not in _CONTRACT_KEYS
     }
+    if (state_id := plain(rest.pop("state_id", None))) is not None:
+        if not isinstance(state_id, str | int):
+            raise UsageError(f'info["state_id"] must be a string or an integer, not {show(state_id)}.')
+        rest["state_id"] = state_id
     new_goal = before is not None and goal != before.goal
     actions, tools = _read_actions(info.get("actions"), live), _read_tools(info.get("tools"), before)
     return view_of(prompt, tools, actions=actions, goal=goal, info=rest, new_goal=new_goal)

@@ -57,7 +57,7 @@ class TextWorld(TextEnv):
         self._game = self._textworld.start(str(self._game_file(number)), infos)
         self._game.seed(1)  # The interpreter's own randomness is otherwise seeded from the clock.
         self._state, self._steps = self._game.reset(), 0
-        info = {"goal": _one_line(self._state["objective"]), "actions": self._commands(), "game": number}
+        info = {"goal": _one_line(self._state["objective"]), "game": number, **self._offer()}
         return self._observe(feedback=""), info | {
             "problem_id": number,
             "held_out": number >= EVALUATION_SEEDS,
@@ -71,7 +71,7 @@ class TextWorld(TextEnv):
             return "You have won." if won else "You have lost.", float(won), True, False, {"success": won}
         # The interpreter ends each answer with its prompt and status line.
         feedback = self._state.feedback.rsplit("\n>", 1)[0]
-        info = {"actions": self._commands(), "success": False}
+        info = {"success": False, **self._offer()}
         return self._observe(feedback), 0.0, False, self._steps >= self._max_steps, info
 
     def expert_action(self) -> str:
@@ -87,6 +87,10 @@ class TextWorld(TextEnv):
         commands = self._state["admissible_commands"]
         useful = [command for command in commands if self._looking or not command.startswith(_LOOKING)]
         return useful or list(commands)
+
+    def _offer(self) -> dict[str, Any]:
+        """The commands, and the state's name: the observation without the answer to the last command."""
+        return {"actions": self._commands(), "state_id": self._observe(feedback="")}
 
     def _observe(self, feedback: str) -> str:
         parts = map(_one_line, [feedback, self._state["description"], self._state["inventory"]])

@@ -214,12 +214,12 @@ def choose(history: History, logits: Tensor, greedy: bool, **known: Any) -> Deci
 
 
 def repeat_penalties(history: History, penalty: float) -> tuple[float, ...]:
-    """A penalty for each time that a candidate was taken on this same view, and earned nothing."""
+    """A penalty for each time that a candidate was taken in this same state, and earned nothing."""
     view = history.view
     tried = Counter(
         step.decision.action
         for step in (history.steps[-REMEMBERED_STEPS:] if penalty else ())
-        if step.reward <= 0 and (step.view.observation, step.view.goal) == (view.observation, view.goal)
+        if step.reward <= 0 and (step.view.state, step.view.goal) == (view.state, view.goal)
     )
     return tuple(penalty * tried[action] for action in candidates_of(view)) if tried else ()
 

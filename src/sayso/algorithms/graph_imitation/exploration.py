@@ -87,7 +87,7 @@ class ExploringRunner(RolloutRunner):
         if not steps or len(steps) >= (PATIENCE if pursuit.goal else PAUSE):
             return True
         last = steps[-1].view
-        return self._is_reached(pursuit, last) and last.observation != episode.view.observation
+        return self._is_reached(pursuit, last) and last.state != episode.view.state
 
     def _is_reached(self, pursuit: Pursuit, view: View) -> bool:
         clauses = [f" {clause}" for clause in clauses_of(view.observation, self.forms.omit)]
@@ -97,9 +97,9 @@ class ExploringRunner(RolloutRunner):
         )
 
     def _rarest_untried(self, history: History) -> str:
-        """Of the candidates that were tried least on this view, the one that recent levels took least."""
-        here = history.view.observation
-        tried = Counter(step.decision.action for step in history.steps if step.view.observation == here)
+        """Of the candidates that were tried least in this state, the one that recent levels took least."""
+        here = history.view.state
+        tried = Counter(step.decision.action for step in history.steps if step.view.state == here)
         return min(candidates_of(history.view), key=lambda each: (tried[each], self.forms.actions[each]))
 
     def _imagine(self, episode: OpenEpisode, generator: random.Random) -> Pursuit | None:
@@ -132,7 +132,7 @@ def _with_goal(history: History, pursuit: Pursuit) -> History:
     """The steps since the goal was imagined, as if it were the real one."""
 
     def imagined(view: View) -> View:  # the first view's info has the system prompt
-        return replace(view, goal=pursuit.goal, info=first_view(history).info)
+        return replace(view, goal=pursuit.goal, info={**first_view(history).info, "state_id": view.state})
 
     steps = [replace(step, view=imagined(step.view)) for step in history.steps[pursuit.since :]]
     return History(steps, imagined(history.view), history.seed)

@@ -1,4 +1,4 @@
-"""The episodes of one level as a graph, in which equal views are one node."""
+"""The episodes of one level as a graph, in which the views of one state lead on alike."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,17 +12,24 @@ from sayso.types import Episode
 
 
 class Node(NamedTuple):
-    """All that a prompt shows of a view."""
+    """All that a prompt shows of a view, and the environment's name for its state."""
 
     observation: str
     actions: tuple[str, ...]
     goal: str | None
     system: str | None
+    state_id: str | int | None = None
 
     @classmethod
     def of(cls, view: View, first: View) -> Self:
         """The system prompt of an episode's `first` view holds for all of its views."""
-        return cls(view.observation, view.actions or (), view.goal, first.info.get("system_prompt"))
+        system, state_id = first.info.get("system_prompt"), view.info.get("state_id")
+        return cls(view.observation, view.actions or (), view.goal, system, state_id)
+
+    @property
+    def state(self) -> "Node":
+        """What the nodes of one state share. Their observations may differ where it has a name."""
+        return self if self.state_id is None else self._replace(observation="")
 
     @property
     def view(self) -> View:
@@ -104,8 +111,10 @@ class Graph:
         self.edges = list(dict.fromkeys(edge for walk in walks for edge in walk.edges))
         self.wins = list(dict.fromkeys(walk.edges[-1] for walk in walks if walk.won))
         self._into: dict[Node, list[Edge]] = defaultdict(list)
-        for edge in self.edges:
-            self._into[edge.end].append(edge)
+        self._nodes: dict[Node, dict[Node, None]] = defaultdict(dict)
+        for edge in self.edges:  # both by state
+            self._into[edge.end.state].append(edge)
+            self._nodes[edge.start.state][edge.start] = None
 
     def shortest_paths(self, last_steps: Iterable[Edge]) -> list[Advice]:
         """The best steps from every node that can reach one of `last_steps`, by a breadth-first search."""
@@ -113,9 +122,20 @@ class Graph:
         reached: set[Node] = set()
         edges, distance = list(last_steps), 0
         while edges:
-            advice += [Advice(edge, distance) for edge in edges]
-            nodes = dict.fromkeys(edge.start for edge in edges)
-            reached.update(nodes)
-            edges = [edge for node in nodes for edge in self._into[node] if edge.start not in reached]
+            advice += [Advice(edge, distance) for edge in [*edges, *self._borrowed(edges)]]
+            states = dict.fromkeys(edge.start.state for edge in edges)
+            reached.update(states)
+            edges = [edge for each in states for edge in self._into[each] if edge.start.state not in reached]
             distance += 1
         return advice
+
+    def _borrowed(self, edges: Sequence[Edge]) -> list[Edge]:
+        """The edges' actions, from the other nodes of their states."""
+        own = {(edge.start, edge.action) for edge in edges}
+        ends = {(edge.start.state, edge.action): edge.end for edge in edges}
+        return [
+            Edge(node, action, end)
+            for (state, action), end in ends.items()
+            for node in self._nodes[state]
+            if (node, action) not in own
+        ]
