@@ -85,14 +85,38 @@ def test_a_lost_episode_shortens_the_path_of_a_won_one():
     assert advice(Graph([walk("a -x- b")])) == set()
 
 
+def named_walk(path, won=False, stop="end"):
+    """As `walk`, where the last word of an observation names its state."""
+    parts = re.split(r" -(\w+)- ", path)
+    *views, last = (View(text, (), info={"state_id": text.split()[-1]}) for text in parts[::2])
+    steps = tuple(Step(view, Decision(action), 0.0) for view, action in zip(views, parts[1::2], strict=True))
+    return Walk.of(Episode(steps, 0, 0, stop, won, final_view=last))
+
+
 def test_the_views_of_one_state_share_their_best_action():
-    states = {"hall": 0, "dropped": 1, "taken": 0, "yard": 2, "end": 3}
-    won = walk("hall -drop- dropped -take- taken -east- yard -dig- end", won=True)
-    assert ("hall", "drop", 3) in advice(Graph([won]))
-    named = replace(won, nodes=tuple(node._replace(state_id=states[node.observation]) for node in won.nodes))
-    best = {("hall", "east", 1), ("taken", "east", 1), ("dropped", "take", 2), ("yard", "dig", 0)}
-    assert advice(Graph([named])) == best
-    assert advice(Graph([Walk.from_json(json.loads(json.dumps(vars(named))))])) == best
+    path = "hall -drop- floor -take- taken in hall -east- yard -dig- end"
+    assert ("hall", "drop", 3) in advice(Graph([walk(path, won=True)]))
+    won = named_walk(path, won=True)
+    graph = Graph([Walk.from_json(json.loads(json.dumps(vars(won))))])
+    assert advice(graph) == {("taken in hall", "east", 1), ("floor", "take", 2), ("yard", "dig", 0)}
+    drawn = {graph.any_view(won.nodes[2], random.Random(seed)).observation for seed in range(20)}
+    assert drawn == {"hall", "taken in hall"}
+
+
+def test_a_state_weighs_the_same_however_many_views_it_has():
+    walks = [named_walk(f"{hour} hall -east- {hour} yard -dig- {hour} end", won=True) for hour in range(5)]
+    graph = Graph([*walks, named_walk("late hall -east- late yard")])
+    assert [(edge.action, left) for edge, left in graph.shortest_paths(graph.wins)] == [
+        ("dig", 0),
+        ("east", 1),
+    ]
+
+
+@pytest.mark.parametrize(("stop", "best"), [("end", "walk"), ("time_limit", "jump")])
+def test_no_path_leads_on_from_an_end(stop, best):
+    won = named_walk("0 -walk- 1 -walk- 2 -walk- 3", won=True)
+    graph = Graph([won, named_walk("0 -jump- fallen at 2", stop=stop)])
+    assert [action for start, action, _ in advice(graph) if start == "0"] == [best]
 
 
 def episode(rewards, stop, success=None, seed=0, **info):

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 import re
 import runpy
@@ -147,6 +148,25 @@ def test_check_warns_of_what_spoils_a_run():
     assert check(Counter()) == []
     assert "same seed and actions gave different episodes" in check(Unseeded())[0]
     assert "lists an action twice" in check(Scripted(reset=("a", {"actions": ["x", "x"]})))[0]
+
+
+def test_check_wants_every_state_named_and_alike_for_one_seed():
+    class Named:
+        def __init__(self, names):
+            self.names = names
+
+        def reset(self, seed=None):
+            self.steps = 0
+            return "a", {"state_id": 0}
+
+        def step(self, action):
+            self.steps += 1
+            return "a", 0.0, self.steps == 3, False, {"state_id": self.names(self.steps)}
+
+    assert check(Named(lambda step: step if step < 3 else None)) == []
+    assert "only some steps give" in check(Named(lambda _: None))[0]
+    counter = itertools.count()
+    assert "gave different episodes" in check(Named(lambda _: next(counter)))[0]
 
 
 def test_check_names_a_class_and_a_reset_without_a_seed():

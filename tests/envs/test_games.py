@@ -91,7 +91,6 @@ class TestTextWorld:
         states = [view.state for view in views]
         assert [states.index(state) for state in states] == [0, 0, 0, 3]
         assert views[2].observation != views[0].observation
-        assert all(view.observation.endswith(view.state) for view in views[2:])
 
     def test_looking_can_be_left_out(self, kwargs):
         choose = random.Random(0).choice

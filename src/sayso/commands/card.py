@@ -63,7 +63,7 @@ def _as_agent(view: View, adapter: bool, agent: LanguagePolicy) -> list[str]:
 def _repeat_penalty(penalty: float) -> str:
     return (
         f"The agent also lowers an action's score by {penalty:g} for each time that the episode has taken it "
-        "on the same observation without a reward. The weights alone do not, and may go round in circles."
+        "in the same state without a reward. The weights alone do not, and may go round in circles."
     )
 
 

@@ -5,7 +5,8 @@ import gymnasium as gym
 from sayso.envs import babyai
 from sayso.envs.answers import final_answer
 from sayso.envs.arithmetic import calculator
-from sayso.envs.batch import EnvBatch, check
+from sayso.envs.batch import EnvBatch
+from sayso.envs.checking import check
 from sayso.envs.contract import EVALUATION_SEEDS, Outcome, Reply, View
 from sayso.envs.factory import make
 from sayso.envs.prompts import Prompt, get_prompt

@@ -1,8 +1,7 @@
-"""Running environments: a batch that is reset and stepped by index, and a check of the user's own."""
+"""Running environments: a batch that is reset and stepped by index."""
 
 import logging
 import os
-import random
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
@@ -10,8 +9,8 @@ from functools import partial
 from typing import Any, Self
 
 from sayso.envs.concurrent import ConcurrentEnvs, Lanes
-from sayso.envs.contract import EVALUATION_SEEDS, Outcome, Problem, Reply, View
-from sayso.envs.factory import Factory, find_factory, require_methods
+from sayso.envs.contract import Outcome, Problem, View
+from sayso.envs.factory import Factory, find_factory
 from sayso.envs.hangs import HangWatch
 from sayso.envs.local import LocalEnvs, steps_apart, steps_together, waits
 from sayso.envs.remote import RemoteEnvs
@@ -124,40 +123,3 @@ def _build(
     if threaded or (concurrency > 1 and envs and waits(first)):
         return ConcurrentEnvs(factory.id, envs, watch, lanes, threaded)
     return LocalEnvs(factory.id, envs, watch)
-
-
-def check(env: Any) -> list[str]:
-    """Tell users what is wrong with their environment, by playing the start of three episodes twice.
-
-    A breach of the contract raises a UsageError. What would only spoil a run is logged and returned.
-    """
-    require_methods(env)
-    name = type(getattr(env, "unwrapped", env)).__name__
-    with closing(HangWatch()) as watch:
-        envs = LocalEnvs(name, {0: env}, watch)
-        first, second = ([_play(envs, seed) for seed in (0, 1, EVALUATION_SEEDS)] for _ in range(2))
-    warnings = []
-    if first != second:
-        warnings.append(
-            f"{name}: the same seed and actions gave different episodes, so runs will not repeat or resume "
-            "exactly. Call super().reset(seed=seed), draw from self.np_random, and reset all state."
-        )
-    if any(len(set(actions)) < len(actions) for episode in first for _, actions, *_ in episode):
-        warnings.append(f'{name}: info["actions"] lists an action twice, which doubles its probability.')
-    for warning in warnings:
-        logger.warning(warning)
-    return warnings
-
-
-def _play(envs: LocalEnvs, seed: int, steps: int = 20) -> list[tuple[Any, ...]]:
-    """What random play sees and earns in an episode's first steps."""
-    choose, reply = random.Random(seed).choice, Reply("hello", tokens=[0], pieces=["hello"])
-    view = envs.reset(0, seed)
-    seen: list[tuple[Any, ...]] = [(view.prompt, view.actions or (), view.goal)]
-    for _ in range(steps):
-        outcome = envs.step({0: choose(view.actions) if view.actions else reply})[0]
-        view = outcome.view
-        seen.append((view.prompt, view.actions or (), view.goal, outcome.reward))
-        if outcome.terminated or outcome.truncated:
-            break
-    return seen

@@ -89,8 +89,9 @@ class TextWorld(TextEnv):
         return useful or list(commands)
 
     def _offer(self) -> dict[str, Any]:
-        """The commands, and the state's name: the observation without the answer to the last command."""
-        return {"actions": self._commands(), "state_id": self._observe(feedback="")}
+        """The commands, and the state's name: all that the agent is shown but the game's last answer."""
+        commands = self._commands()
+        return {"actions": commands, "state_id": "\n".join([self._observe(feedback=""), *commands])}
 
     def _observe(self, feedback: str) -> str:
         parts = map(_one_line, [feedback, self._state["description"], self._state["inventory"]])

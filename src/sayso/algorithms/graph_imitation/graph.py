@@ -1,5 +1,6 @@
 """The episodes of one level as a graph, in which the views of one state lead on alike."""
 
+import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -58,9 +59,11 @@ class Walk:
             check_view(step.view)
         length = _steps_to_win(episode) if episode.succeeded else len(episode.steps)
         views = [*(step.view for step in episode.steps), episode.final_view or View("")]
-        nodes = tuple(Node.of(view, first=views[0]) for view in views[: length + 1])
+        nodes = [Node.of(view, first=views[0]) for view in views]
+        if episode.stop == "end":  # no path leads on from an end, though it may look like a live state
+            nodes[-1] = nodes[-1]._replace(state_id=None)
         actions = tuple(step.decision.action for step in episode.steps[:length])
-        return cls(level_of(views[0], episode.seed), nodes, actions, episode.succeeded)
+        return cls(level_of(views[0], episode.seed), tuple(nodes[: length + 1]), actions, episode.succeeded)
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
@@ -111,31 +114,31 @@ class Graph:
         self.edges = list(dict.fromkeys(edge for walk in walks for edge in walk.edges))
         self.wins = list(dict.fromkeys(walk.edges[-1] for walk in walks if walk.won))
         self._into: dict[Node, list[Edge]] = defaultdict(list)
-        self._nodes: dict[Node, dict[Node, None]] = defaultdict(dict)
-        for edge in self.edges:  # both by state
+        for edge in self.edges:
             self._into[edge.end.state].append(edge)
-            self._nodes[edge.start.state][edge.start] = None
+        self._visits: dict[Node, list[Node]] = defaultdict(list)
+        for node in (node for walk in walks for node in walk.nodes[:-1] if node.state_id is not None):
+            self._visits[node.state].append(node)
 
     def shortest_paths(self, last_steps: Iterable[Edge]) -> list[Advice]:
-        """The best steps from every node that can reach one of `last_steps`, by a breadth-first search."""
+        """The best steps from every state that can reach one of `last_steps`, by a breadth-first search."""
         advice: list[Advice] = []
         reached: set[Node] = set()
         edges, distance = list(last_steps), 0
         while edges:
-            advice += [Advice(edge, distance) for edge in [*edges, *self._borrowed(edges)]]
+            advice += [Advice(edge, distance) for edge in _once_for_a_state(edges)]
             states = dict.fromkeys(edge.start.state for edge in edges)
             reached.update(states)
             edges = [edge for each in states for edge in self._into[each] if edge.start.state not in reached]
             distance += 1
         return advice
 
-    def _borrowed(self, edges: Sequence[Edge]) -> list[Edge]:
-        """The edges' actions, from the other nodes of their states."""
-        own = {(edge.start, edge.action) for edge in edges}
-        ends = {(edge.start.state, edge.action): edge.end for edge in edges}
-        return [
-            Edge(node, action, end)
-            for (state, action), end in ends.items()
-            for node in self._nodes[state]
-            if (node, action) not in own
-        ]
+    def any_view(self, node: Node, generator: random.Random) -> View:
+        """A view of the node's state, each as likely as it was seen often."""
+        return (node if node.state_id is None else generator.choice(self._visits[node.state])).view
+
+
+def _once_for_a_state(edges: Sequence[Edge]) -> list[Edge]:
+    """An action counts once in a named state, in however many of its views it was taken."""
+    named = {(edge.start.state, edge.action): edge for edge in edges if edge.start.state_id is not None}
+    return [*(edge for edge in edges if edge.start.state_id is None), *named.values()]

@@ -121,6 +121,7 @@ class ShortestPaths(Segments):
             achieved = generator.choice(pool)
             edges, cumulative = paths_to(achieved)
             (edge,) = generator.choices(edges, cum_weights=cumulative)
-            view = edge.start.view if achieved.goal is None else replace(edge.start.view, goal=achieved.goal)
+            view = achieved.level.any_view(edge.start, generator)
+            view = view if achieved.goal is None else replace(view, goal=achieved.goal)
             steps.append(Step(view, self.runner.policy.record(History((), view), edge.action), 0.0))
         return steps
