@@ -84,6 +84,30 @@ def test_with_actions_each_observation_holds_the_game_so_far_and_one_board():
     assert text.count("Current Board") == 1
 
 
+@pytest.mark.parametrize("game", ["FrozenLake", "Blackjack", "Secretary", "TowerOfHanoi"])
+def test_actions_of_which_the_game_takes_none_are_refused_with_its_rules(game):
+    opening = make(ID, {"game": f"{game}-v0"}).reset(seed=0)[0].splitlines()[0]
+    with pytest.raises(UsageError, match=r"takes none of env\.kwargs\.actions, such as 'north'") as error:
+        make(ID, {"game": f"{game}-v0", "actions": ["north", "south"]})
+    assert opening in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("game", "actions"),
+    [
+        ("FrozenLake", ["up", "left", "down", "right"]),  # the first two lead into a wall at the start
+        ("TowerOfHanoi", ["B C", "C A", "A B", "A C"]),
+        ("Secretary", ["accept", "continue"]),
+    ],
+)
+def test_only_an_action_that_is_never_valid_gets_a_warning(game, actions, caplog):
+    make(ID, {"game": f"{game}-v0", "actions": actions})
+    assert not caplog.messages
+    make(ID, {"game": f"{game}-v0", "actions": [*actions, "dwon"]})
+    (warning,) = caplog.messages
+    assert warning.endswith("['dwon']")
+
+
 def test_hidden_secrets_are_held_out_where_there_are_many():
     env = make(ID, {"game": "Mastermind-v0"})
 

@@ -5,7 +5,9 @@ import functools
 import inspect
 import json
 import logging
+import math
 import pkgutil
+import random
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -36,6 +38,8 @@ _IDENTITIES: dict[str, Callable[[Any], str]] = {
 _NLTK_DATA = "python -m nltk.downloader words averaged_perceptron_tagger_eng"
 _SURVEY = 100  # games, to see how many secrets there are
 _MANY_SECRETS = 64  # distinct ones among those
+_TRIALS = 10  # games, and positions in each, in which the given moves are tried
+_MOST_TRIED = 100  # moves. In a longer list, some are valid too seldom to be told from misspelt ones.
 
 
 class _Message(NamedTuple):
@@ -66,6 +70,12 @@ class _Match(NamedTuple):
         stale = set(boards[:-1])
         return "\n".join(each.text for at, each in enumerate(self.messages) if at not in stale).strip()
 
+    @property
+    def refused(self) -> bool:
+        """Whether the last move was invalid."""
+        state = self.game.state
+        return bool(state.error_count or state.game_info[0].get("invalid_move"))
+
 
 class TextArena(TextEnv):
     """An observation holds the game's new messages. The reward comes at the end, and is 1 for full credit.
@@ -91,6 +101,8 @@ class TextArena(TextEnv):
         self._rules = rules = _Rules(game, settings)
         self._match = rules.start(0)
         rules.play(self._match, "[1 + 1]")  # so that a game which would run a move as code is refused early
+        if self._offer:
+            rules.check_moves(self._offer["actions"])
         self._split = Split(rules.identity)
         self._has_ids = self._split.holds_out
         # With few secrets, an agent would only learn never to guess those that are held out.
@@ -180,6 +192,34 @@ class _Rules:
                 logger.warning(message, self._name, error, move)
             self._has_failed = match.game.state.game_info[0]["invalid_move"] = True
             return True
+
+    def check_moves(self, moves: Sequence[str]) -> None:
+        """Refuse moves of which the game takes none, and warn of single ones, which may be valid later on."""
+        if len(moves) > _MOST_TRIED or not (invalid := self._never_valid(moves)):
+            return
+        if len(invalid) == len(moves):
+            raise UsageError(
+                f"{self._name} takes none of env.kwargs.actions, such as {moves[0]!r}, as a first move. "
+                f"It says:\n{self.start(0).listen()}"
+            )
+        message = "In random play, %s never took these of env.kwargs.actions, so check them: %.200s"
+        logger.warning(message, self._name, invalid)
+
+    def _never_valid(self, moves: Sequence[str]) -> list[str]:
+        """The moves that are refused in every position of some random games."""
+        invalid, choose = list(moves), random.Random(0).choice
+        for number in range(_TRIALS):
+            match = self.start(number)
+            match.game.state.error_allowance = math.inf
+            for move in (each for _ in range(_TRIALS) for each in (*invalid, choose(moves))):
+                is_over = self.play(match, move)
+                if move in invalid and not match.refused:
+                    invalid.remove(move)
+                if not invalid:
+                    return []
+                if is_over:
+                    break
+        return invalid
 
     def identity(self, number: int) -> str:
         """What a match shares only with those of the same problem. As a rule, that is its opening."""
