@@ -54,7 +54,7 @@ class _Seen(NamedTuple):
 
     @classmethod
     def of(cls, view: View, reward: float = 0.0, is_last: bool = False) -> Self:
-        return cls(view.prompt, view.actions or (), view.goal, view.info.get("state_id"), reward, is_last)
+        return cls(view.prompt, view.actions or (), view.goal, view.state_id, reward, is_last)
 
 
 def _play(envs: LocalEnvs, seed: int, steps: int = 20) -> list[_Seen]:

@@ -59,9 +59,14 @@ class View:
         return self.observation if self.messages is None else self.messages
 
     @property
+    def state_id(self) -> str | int | None:
+        """The environment's name for the state, if it gives one."""
+        return self.info.get("state_id")
+
+    @property
     def state(self) -> str | int:
-        """What views of one state share: `info["state_id"]`, or else the observation."""
-        return self.info.get("state_id", self.observation)
+        """What views of one state share: its name, or else the observation."""
+        return self.observation if self.state_id is None else self.state_id
 
 
 def view_of(prompt: TextOrMessages, tools: Sequence[Schema] = (), **fields: Any) -> View:

@@ -24,8 +24,8 @@ class Node(NamedTuple):
     @classmethod
     def of(cls, view: View, first: View) -> Self:
         """The system prompt of an episode's `first` view holds for all of its views."""
-        system, state_id = first.info.get("system_prompt"), view.info.get("state_id")
-        return cls(view.observation, view.actions or (), view.goal, system, state_id)
+        system = first.info.get("system_prompt")
+        return cls(view.observation, view.actions or (), view.goal, system, view.state_id)
 
     @property
     def state(self) -> "Node":
