@@ -23,17 +23,37 @@ LOGIN, TOKEN = "me:hunter%2F2@", "sesame99"
 
 
 @pytest.fixture(scope="module")
-def host():
+def certificate(tmp_path_factory):
+    """A file with a key, and a certificate for 127.0.0.1 that the key signed."""
+    file = tmp_path_factory.mktemp("tls") / "server.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", file, "-out", file], check=True, capture_output=True)
+    return file
+
+
+@pytest.fixture(scope="module")
+def hosts(certificate):
+    """The server's two addresses, by their scheme."""
     script = Path(runs.__file__).with_name("openenv_server.py")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        command, port = [sys.executable, script, str(listener.fileno())], listener.getsockname()[1]
-        server = subprocess.Popen(command, pass_fds=[listener.fileno()], stdin=subprocess.PIPE)
+    with socket.create_server(("127.0.0.1", 0)) as plain, socket.create_server(("127.0.0.1", 0)) as secure:
+        hosts = {
+            "http": f"127.0.0.1:{plain.getsockname()[1]}",
+            "https": f"127.0.0.1:{secure.getsockname()[1]}",
+        }
+        numbers = [plain.fileno(), secure.fileno()]
+        command = [sys.executable, script, *map(str, numbers), certificate]
+        server = subprocess.Popen(command, pass_fds=numbers, stdin=subprocess.PIPE)
     with server:
         try:
-            make(ID, {"url": f"http://127.0.0.1:{port}/echo", "timeout": 500})  # waits for its imports
-            yield f"127.0.0.1:{port}"
+            make(ID, {"url": f"http://{hosts['http']}/echo", "timeout": 500})  # waits for its imports
+            yield hosts
         finally:
             server.kill()
+
+
+@pytest.fixture(scope="module")
+def host(hosts):
+    return hosts["http"]
 
 
 @pytest.fixture
@@ -105,6 +125,18 @@ def test_a_batch_has_a_session_for_each_episode_and_steps_them_together(host):
         envs.step(dict.fromkeys(range(3), "meet"))  # it fails unless all three are there at once
         outcomes = envs.step(dict.fromkeys(range(3), "2"))
     assert [each.reward for each in outcomes.values()] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("scheme", ["https", "wss"])
+def test_tls_needs_a_trusted_certificate(scheme, hosts, certificate, monkeypatch):
+    settings = {"url": f"{scheme}://{hosts['https']}/echo", "hold_out": False}
+    with pytest.raises(SaysoError, match=r"not trusted: 'self.signed certificate'.*SSL_CERT_FILE"):
+        make(ID, settings)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    with closing(make(ID, settings)) as env:
+        monkeypatch.delenv("SSL_CERT_FILE")  # episodes do not read the certificates again
+        assert env.reset(seed=7) == ("Say 7", {})
+        assert env.step("7")[1:] == (1, True, False, {"success": True})
 
 
 def test_the_schema_gives_the_field_its_type_and_its_choices(world):

@@ -1,4 +1,7 @@
-"""Real OpenEnv servers of a few small games. As a script, it serves them on the socket that it inherits."""
+"""Real OpenEnv servers of a few small games.
+
+As a script, it serves them on the two sockets that it inherits: the second by TLS, with a file's certificate.
+"""
 
 import asyncio
 import itertools
@@ -124,6 +127,8 @@ def application():
 
 
 if __name__ == "__main__":
-    server = uvicorn.Server(uvicorn.Config(application(), log_level="critical"))
-    threading.Thread(target=server.run, args=([socket.socket(fileno=int(sys.argv[1]))],), daemon=True).start()
+    plain, secure, certificate = sys.argv[1:]
+    for number, file in [(plain, None), (secure, certificate)]:
+        server = uvicorn.Server(uvicorn.Config(application(), log_level="critical", ssl_certfile=file))
+        threading.Thread(target=server.run, args=([socket.socket(fileno=int(number))],), daemon=True).start()
     sys.stdin.read()  # it ends with the process that started it

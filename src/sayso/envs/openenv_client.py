@@ -1,12 +1,14 @@
 """The routes of an OpenEnv server. Every failure is one message, which holds no secret of the URL."""
 
 import base64
-import http.client
 import json
 import logging
 import socket
+import ssl
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -28,8 +30,8 @@ class Server:
         self.has_stalled = False
         try:
             parts = urlsplit(url if isinstance(url, str) else "")
-            self._is_secure = {"http": False, "ws": False, "https": True, "wss": True}[parts.scheme]
-            self._address = parts.hostname or "", parts.port or (443 if self._is_secure else 80)
+            is_secure = {"http": False, "ws": False, "https": True, "wss": True}[parts.scheme]
+            self._address = parts.hostname or "", parts.port or (443 if is_secure else 80)
             # A password with a / or a ? in it would pass for the host, and be shown.
             if not (parts.hostname and url.isascii()) or " " in url or url.count("@") > ("@" in parts.netloc):
                 raise ValueError
@@ -38,12 +40,10 @@ class Server:
                 "env.kwargs needs url, the address of an OpenEnv server such as http://127.0.0.1:8000. "
                 "Write any special character of a password with a percent sign."
             ) from None
+        # One context for all sessions, since reading the trusted certificates takes longer than an episode.
+        self._tls = ssl.create_default_context() if is_secure else None
         self._client = import_extra("websockets.sync.client", "openenv")
-        self._lost = (
-            OSError,
-            http.client.HTTPException,
-            import_extra("websockets", "openenv").WebSocketException,
-        )
+        self._lost = (OSError, HTTPException, import_extra("websockets", "openenv").WebSocketException)
         login, _, self._host = parts.netloc.rpartition("@")
         self._path = parts.path.rstrip("/").removesuffix("/ws")
         self._query = f"?{parts.query}" if parts.query else ""
@@ -56,7 +56,7 @@ class Server:
 
     def schema(self) -> Json:
         """The JSON schemas of an action and an observation."""
-        kind = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
+        kind = partial(HTTPSConnection, context=self._tls) if self._tls else HTTPConnection
         with self.talking("cannot be reached"), closing(kind(*self._address, timeout=self.timeout)) as link:
             link.request("GET", f"{self._path}/schema{self._query}", headers=self._headers)
             if (reply := link.getresponse()).status != 200:
@@ -67,13 +67,14 @@ class Server:
             return {part: dict(schema[part]) for part in ("action", "observation")}
 
     def connect(self) -> "Session":
-        url = f"{'wss' if self._is_secure else 'ws'}://{self._host}{self._path}/ws{self._query}"
+        url = f"{'wss' if self._tls else 'ws'}://{self._host}{self._path}/ws{self._query}"
         with self.talking("cannot be reached"):
             link = socket.create_connection(self._address, self.timeout)  # it then follows no redirect
             link.settimeout(None)
             connection = self._client.connect(
                 url,
                 sock=link,
+                ssl=self._tls,
                 additional_headers=self._headers,
                 open_timeout=self.timeout,
                 close_timeout=_CLOSING,
@@ -101,6 +102,11 @@ class Server:
             raise SaysoError(
                 f"{self.name} did not answer within {self.timeout:g} s. "
                 "If it is that slow, raise env.kwargs.timeout."
+            ) from None
+        except ssl.SSLCertVerificationError as error:
+            raise SaysoError(
+                f"{self.name} has a certificate that is not trusted: {self.quote(error.verify_message)}. "
+                "If you signed it yourself, name its authority's file in the variable SSL_CERT_FILE."
             ) from None
         except self._lost as error:
             raise SaysoError(f"{self.name} {failure}: {self.quote(error)}. Is it running?") from None
