@@ -145,21 +145,56 @@ def test_a_move_on_which_the_game_raises_forfeits_it(caplog):
     assert "counts as forfeited" in caplog.text
 
 
-def test_a_word_game_downloads_nothing(tmp_path, monkeypatch):
+@pytest.fixture
+def give_words(tmp_path, monkeypatch):
+    """nltk has no data, until this gives it words and a tagger that takes them all for nouns."""
     import nltk
+
+    def give(words):
+        (lists := tmp_path / "corpora" / "words").mkdir(parents=True)
+        for name in ("en", "en-basic"):
+            (lists / name).write_text("\n".join(words))
+        (tagger := tmp_path / "taggers" / "averaged_perceptron_tagger_eng").mkdir(parents=True)
+        for part, content in {"weights": "{}", "tagdict": "{}", "classes": '["NN"]'}.items():
+            (tagger / f"{tagger.name}.{part}.json").write_text(content)
 
     monkeypatch.setattr(nltk.data, "path", [str(tmp_path)])
     monkeypatch.setattr(nltk, "download", lambda *_, **__: pytest.fail("it asked for a download"))
+    yield give
+    nltk.corpus.words._unload()  # or it remembers the folder
+
+
+@pytest.mark.parametrize("game", ["Hangman", "Wordle", "WordLadder", "WordSearch"])
+def test_a_word_game_downloads_nothing(game, give_words):
     with pytest.raises(UsageError, match=r"Run: python -m nltk.downloader words"):
-        make(ID, {"game": "Hangman-v0"})
-    (words := tmp_path / "corpora" / "words").mkdir(parents=True)
-    for name in ("en", "en-basic"):
-        (words / name).write_text("apple\n")
-    assert outcome(make(ID, {"game": "Hangman-v0"}), ["[apple]"])[0] == 1
-    # Words are held out, and not their lengths, which are all that an opening shows.
-    (words / "en-basic").write_text(
-        "\n".join(first + "a" * n for first in "bcdfghjklm" for n in range(1, 13))
-    )
+        make(ID, {"game": f"{game}-v0"})
+
+
+@pytest.mark.parametrize("game", ["Hangman", "Wordle"])
+def test_naming_the_secret_word_wins(game, give_words):
+    give_words(["apple"])
+    assert outcome(make(ID, {"game": f"{game}-v0"}), ["[apple]"])[0] == 1
+
+
+def test_a_word_ladder_is_won_at_its_target(give_words):
+    give_words(["cat", "cot", "dot"])
+    env = make(ID, {"game": "WordLadder-v0", "min_distance": 2, "max_distance": 2})
+    target = re.search(r"Target word: \*\*(\w+)", env.reset(seed=0)[0])[1]
+    assert outcome(env, ["[cot]", f"[{target}]"])[0] == 1
+
+
+def test_matches_of_a_word_game_share_only_its_words(give_words):
+    give_words(["apple", "bread", "chair", "dance", "eagle", "flame"])
+    first = make(ID, {"game": "WordSearch-v0"})
+    second = first.make_sibling()
+    assert first.reset(seed=0) == second.reset(seed=0)
+    wrong = first.step("[0 0 0 1]")
+    assert "19" in wrong[0]  # of 20 tries
+    assert second.step("[0 0 0 1]") == wrong
+
+
+def test_hangman_holds_out_words_and_not_their_lengths(give_words):
+    give_words([first + "a" * n for first in "bcdfghjklm" for n in range(1, 13)])
     env = make(ID, {"game": "Hangman-v0"})
     assert len({env.reset(seed=seed)[0] for seed in range(200)}) == 12
     assert len({env.reset(seed=EVALUATION_SEEDS + seed)[1]["problem_id"] for seed in range(60)}) > 12
