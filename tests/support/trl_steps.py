@@ -2,7 +2,7 @@
 
 To record the original's statistics, run this file where trl==0.11.4 and transformers==4.45.2 are installed:
 
-    python tests/trl_steps.py > tests/compat/data/trl_0.11.4_steps.json
+    python tests/support/trl_steps.py > tests/compat/data/trl_0.11.4_steps.json
 """
 
 import json
@@ -28,6 +28,7 @@ CASES = {
     "masked": {},
     "lora": {"learning_rate": 1e-2},
     "seq2seq": {},
+    "accumulated_pairs": {"gradient_accumulation_steps": 2, "gamma": 0.9, "lam": 0.8},
 }
 
 

@@ -1,4 +1,4 @@
-"""`PPOTrainer.step` against what trl 0.11.4 returned. tests/trl_steps.py records it."""
+"""`PPOTrainer.step` against what trl 0.11.4 returned. tests/support/trl_steps.py records it."""
 
 import json
 from pathlib import Path
@@ -12,6 +12,9 @@ from sayso.compat import trl
 pytestmark = pytest.mark.slow
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "trl_0.11.4_steps.json").read_text())
+# There one weight's first gradient cancels to less than Adam's epsilon, so rounding decides its step.
+# The original itself misses its recording by 1e-4 on another CPU.
+TOLERANCES = dict.fromkeys(trl_steps.CASES, 1e-4) | {"accumulated": 1e-3}
 
 
 def cells(case):
@@ -43,5 +46,5 @@ def test_two_steps_give_the_originals_statistics(case, subclass):
                 kept = np.resize(trained, len(value))
             if not key.startswith("time/"):
                 np.testing.assert_allclose(
-                    np.array(found[key])[kept], np.array(value)[kept], 0, 1e-4, err_msg=key
+                    np.array(found[key])[kept], np.array(value)[kept], 0, TOLERANCES[case], err_msg=key
                 )
